@@ -1,0 +1,1 @@
+"""Partials as sorted runs in blocks: key order, encoding, folding and merging."""

@@ -1,0 +1,1 @@
+"""From a manifest to the arguments of a mapper: listing, splitting, reading and fingerprinting."""

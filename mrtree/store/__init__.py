@@ -1,0 +1,1 @@
+"""One LMDB environment per job. docs/store.md has the format and its invariants."""
