@@ -32,7 +32,7 @@ class Answer:
     def rows(self) -> Iterator[tuple[Any, Any]]:
         return chain.from_iterable(starmap(zip, self.blocks()))
 
-    def keys(self) -> Iterator[Any]:
+    def row_keys(self) -> Iterator[Any]:
         return chain.from_iterable(keys for keys, _ in self.blocks())
 
     def map(self, convert: Callable[[Any, Any], T]) -> Iterator[T]:
@@ -45,7 +45,7 @@ class Answer:
 
     def has_distinct_keys(self) -> bool:
         try:
-            if all(a < b for a, b in pairwise(self.keys())):
+            if all(a < b for a, b in pairwise(self.row_keys())):
                 return True
         except TypeError:
             pass
@@ -55,7 +55,7 @@ class Answer:
         with closing(sqlite3.connect("")) as seen:
             seen.execute("create table seen (key primary key) without rowid")
             try:
-                seen.executemany("insert into seen values (?)", zip(map(_identity, self.keys())))
+                seen.executemany("insert into seen values (?)", zip(map(_identity, self.row_keys())))
             except sqlite3.IntegrityError:
                 return False
         return True

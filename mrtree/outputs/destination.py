@@ -64,7 +64,8 @@ class Destination:
             if self.format is not None:
                 raise UsageError(f"--format must be one of {known}, not {self.format!r}")
             raise UsageError(
-                f"the suffix of {printable(str(self.path))} names no format. Use one of {known}, or pass --format"
+                f"the suffix of {printable(str(self.path))} names no format. "
+                f"Use one of {known}, or pass --format"
             )
 
     @property

@@ -17,7 +17,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import partial
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -60,13 +59,15 @@ def json_form(value: Any) -> Any:
         raise NoForm("it is nested too deeply, or contains itself") from None
 
 
-dumps = partial(
-    orjson.dumps,
-    default=json_form,
-    option=orjson.OPT_PASSTHROUGH_DATACLASS
-    | orjson.OPT_PASSTHROUGH_DATETIME
-    | orjson.OPT_PASSTHROUGH_SUBCLASS,
-)
+_OURS = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_SUBCLASS
+
+
+def dumps(value: Any) -> bytes:
+    return orjson.dumps(value, json_form, _OURS)
+
+
+def dumps_line(value: Any) -> bytes:
+    return orjson.dumps(value, json_form, _OURS | orjson.OPT_APPEND_NEWLINE)
 
 
 def quick_json(encode: Callable[[Any], bytes], value: Any) -> bytes | None:
@@ -154,7 +155,7 @@ def _form(value: Any, depth: int) -> Any:
         return orjson.Fragment(b"{%b}" % b",".join(members))
     if isinstance(value, Sequence | array):
         return [_form(part, depth + 1) for part in value]
-    raise NoForm(f"a {type(value).__name__} has no form in JSON or text")
+    raise NoForm(f"type {type(value).__name__} has no form in JSON or text")
 
 
 def _from_numpy(value: Any) -> Any:

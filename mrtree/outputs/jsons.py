@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import io
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import orjson
+
 from mrtree.outputs.answer import Answer, unwritable
-from mrtree.outputs.forms import NoForm, dumps, quick_json, to_json
+from mrtree.outputs.forms import NoForm, dumps, dumps_line, quick_json, to_json
 
 if TYPE_CHECKING:
     from mrtree.planning.stages import Shape
 
-_BETWEEN_ROWS = b'},{"key":'
-_SCALARS = {int, float, str, bool}
+_SCALARS = int, float, str, bool
+# JSON never holds a raw control character, so these mark places in it that no value can imitate.
+_AFTER_KEY, _AFTER_VALUE = orjson.Fragment(b"\0"), orjson.Fragment(b"\1")
 
 
 def encode_block(keys: list[Any], values: list[Any], shape: Shape) -> bytes:
@@ -20,32 +25,37 @@ def encode_block(keys: list[Any], values: list[Any], shape: Shape) -> bytes:
     if not keys:
         return b""
     if shape == "records":
-        rows, data = values, quick_json(_lines, values)
+        data = quick_json(_lines, values)
     else:
-        rows = [{"key": key, "value": value} for key, value in zip(keys, values, strict=True)]
-        data = quick_json(_pair_lines, rows)
-    return data or b"".join(map(_line, keys, rows))
+        data = quick_json(_short_pairs if type(values[0]) in _SCALARS else _long_pairs, (keys, values))
+    return data or b"".join(map(partial(_line, shape), keys, values))
 
 
-def _lines(rows: list[Any]) -> bytes:
-    return b"\n".join([*map(dumps, rows), b""])
+def _short_pairs(block: tuple[list[Any], list[Any]]) -> bytes:
+    """With one call of orjson, and no Python step for each row."""
+    flat = [None, _AFTER_KEY, None, _AFTER_VALUE] * len(block[0])
+    flat[::4], flat[2::4] = block
+    rows = dumps(flat[:-1]).replace(b",\0,", b',"value":').replace(b",\1,", b'}\n{"key":')
+    return b'{"key":%b}\n' % rows[1:-1]
 
 
-def _pair_lines(rows: list[dict[str, Any]]) -> bytes:
-    if type(rows[0]["value"]) in _SCALARS:
-        # For short rows one call of orjson beats a call for each. It is cut into lines, provided that
-        # the text between rows appears nowhere else.
-        data = dumps(rows)
-        if data.count(_BETWEEN_ROWS) == len(rows) - 1:
-            return data.replace(_BETWEEN_ROWS, b'}\n{"key":')[1:-1] + b"\n"
-    return _lines(rows)
+def _long_pairs(block: tuple[list[Any], list[Any]]) -> bytes:
+    return _lines({"key": key, "value": value} for key, value in zip(*block, strict=True))
 
 
-def _line(key: Any, row: Any) -> bytes:
+def _lines(rows: Iterable[Any]) -> bytes:
+    # Not `join`: each result of orjson keeps a buffer of kilobytes, so holding them all is ten times slower.
+    lines = io.BytesIO()
+    lines.writelines(map(dumps_line, rows))
+    return lines.getvalue()
+
+
+def _line(shape: Shape, key: Any, value: Any) -> bytes:
     try:
-        return to_json(row) + b"\n"
+        text = to_json(value)
     except NoForm as error:
         raise unwritable(key, error) from None
+    return b"%b\n" % text if shape == "records" else b'{"key":%b,"value":%b}\n' % (to_json(key), text)
 
 
 def json_lines(answer: Answer) -> Iterator[bytes]:
@@ -57,7 +67,7 @@ def json_document(answer: Answer) -> Iterator[bytes]:
     """An object if every key is a string and none repeats, else an array of the JSON Lines rows."""
     if (
         answer.shape == "pairs"
-        and all(type(key) is str for key in answer.keys())
+        and all(type(key) is str for key in answer.row_keys())
         and answer.has_distinct_keys()
     ):
         brackets, entries = b"{}", answer.map(lambda key, value: b"%b: %b" % (to_json(key), to_json(value)))

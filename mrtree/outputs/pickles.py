@@ -17,11 +17,12 @@ from mrtree.text import printable
 _PROTOCOL = 3
 _START = pickle.PROTO + bytes([_PROTOCOL])
 _SETS = b"cbuiltins\nset\n", b"cbuiltins\nfrozenset\n"
+_SET_REDUCERS: tuple[object, ...] = set.__reduce__, frozenset.__reduce__
 
 
 class _SortsSets:
     def reducer_override(self, value: Any) -> Any:
-        if type(value).__reduce__ not in (set.__reduce__, frozenset.__reduce__):
+        if type(value).__reduce__ not in _SET_REDUCERS:
             return NotImplemented
         kind, _, state = value.__reduce__()
         return kind, (sorted_set(value, _body),), state
