@@ -1,6 +1,6 @@
 """Where a pattern occurs: a map-only job, with parameters that --set fills.
 
-mrtree run sample_data/jobs/search.py sample_data/docs --set pattern=storm --set ignore_case=true
+mrtree run sample_data/jobs/search.py sample_data/docs --set pattern=dogs --set ignore_case=true
 """
 
 import re

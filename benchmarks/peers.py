@@ -1,0 +1,155 @@
+"""The workloads as a careful person writes them without mrtree.
+
+    python peers.py PEER WORKLOAD WORKERS OUTPUT INPUT...
+
+The inputs are cut into 16 batches. A worker folds a whole batch into one dict; the parent merges those in
+order as they arrive, and writes sorted JSON Lines. Pool, joblib and dask.bag run the very same functions,
+which do for each input what the job's mapper does. "pool-tuned" gives that up where it is faster not to.
+"""
+
+import csv
+import io
+import os
+import sys
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+import orjson
+
+BATCHES = 16
+
+
+def walk(folder):
+    for parent, folders, names in os.walk(folder):
+        folders.sort()
+        yield from (f"{parent}/{name}" for name in sorted(names))
+
+
+def file_batches(folders):
+    paths = [path for folder in folders for path in walk(folder)]
+    return [paths[len(paths) * n // BATCHES : len(paths) * (n + 1) // BATCHES] for n in range(BATCHES)]
+
+
+def line_batches(inputs):
+    [path] = inputs
+    size = os.path.getsize(path)
+    cuts = []
+    with open(path, "rb") as file:
+        for number in range(BATCHES):
+            file.seek(size * number // BATCHES)
+            file.readline()  # the header, or the rest of a line
+            cuts.append(file.tell())
+    return [(path, start, end) for start, end in pairwise([*cuts, size])]
+
+
+def read(path):
+    with open(path, "rb", buffering=0) as file:
+        return file.read().decode()
+
+
+def read_lines(path, start, end):
+    with open(path, "rb") as file:
+        file.seek(start)
+        return io.TextIOWrapper(io.BytesIO(file.read(end - start)), "utf-8", newline="")
+
+
+def wordcount(paths):
+    counts = defaultdict(int)
+    for path in paths:
+        for word, count in Counter(read(path).split()).items():
+            counts[word] += count
+    return counts
+
+
+def wordcount_tuned(paths):
+    counts = Counter()
+    for path in paths:
+        counts.update(read(path).split())
+    return counts
+
+
+def tiny(paths):
+    return {"sum": sum(int(read(path)) for path in paths)}
+
+
+def table(batch):
+    sums = defaultdict(float)
+    for record in csv.DictReader(read_lines(*batch), ["station", "temperature"]):
+        sums[record["station"]] += float(record["temperature"])
+    return sums
+
+
+def table_tuned(batch):
+    sums = defaultdict(float)
+    for station, temperature in csv.reader(read_lines(*batch)):
+        sums[station] += float(temperature)
+    return sums
+
+
+def index(paths):
+    postings = defaultdict(list)
+    for path in paths:
+        for word in set(read(path).split()):
+            postings[word].append(path)
+    return postings
+
+
+# How a workload is cut, what is done with a batch, and what a key's total starts as.
+WORKLOADS = {
+    "wordcount": (file_batches, wordcount, int),
+    "tiny": (file_batches, tiny, int),
+    "table": (line_batches, table, float),
+    "index": (file_batches, index, list),
+}
+TUNED = {"wordcount": wordcount_tuned, "table": table_tuned}
+
+
+def pool(work, batches, workers):
+    from multiprocessing import Pool
+
+    with Pool(workers) as processes:
+        yield from processes.imap(work, batches)
+
+
+def joblib(work, batches, workers):
+    from joblib import Parallel, delayed
+
+    return Parallel(workers, return_as="generator")(map(delayed(work), batches))
+
+
+def dask_bag(work, batches, workers):
+    from dask import bag, delayed
+
+    # Without `traverse=False`, dask would look for tasks in every path of every batch.
+    parts = [delayed(lambda batch: [work(batch)])(delayed(batch, traverse=False)) for batch in batches]
+    return bag.from_delayed(parts).compute(scheduler="processes", num_workers=workers, chunksize=1)
+
+
+def duckdb(path, workers):
+    import duckdb
+
+    query = "select station, sum(temperature) from read_csv(?) group by station"
+    return dict(duckdb.connect(config={"threads": workers}).execute(query, [path]).fetchall())
+
+
+def answer(peer, workload, workers, inputs):
+    if peer == "duckdb":
+        return duckdb(*inputs, workers)
+    cut, work, zero = WORKLOADS[workload]
+    run = {"pool": pool, "pool-tuned": pool, "joblib": joblib, "dask.bag": dask_bag}[peer]
+    totals = defaultdict(zero)
+    for part in run(TUNED[workload] if peer == "pool-tuned" else work, cut(inputs), workers):
+        for key, value in part.items():
+            totals[key] += value
+    return totals
+
+
+def main(peer, workload, workers, output, *inputs):
+    totals = answer(peer, workload, int(workers), inputs)
+    with open(output, "wb") as file:
+        for key in sorted(totals):
+            file.write(orjson.dumps({"key": key, "value": totals[key]}, option=orjson.OPT_APPEND_NEWLINE))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
