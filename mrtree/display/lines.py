@@ -56,7 +56,7 @@ def tail(text: str, width: int) -> str:
 
 
 def joined(parts: Iterable[Line], separator: str = " · ") -> Line:
-    return [span for part in parts for span in [(separator, "dim"), *part]][1:]  # type: ignore[misc]
+    return [span for part in parts for span in [(separator, "dim"), *part]][1:]
 
 
 def bar(share: float, width: int, style: Style) -> Line:
