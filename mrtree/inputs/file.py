@@ -16,6 +16,8 @@ from mrtree.inputs.streams import content, open_listed, span, undecodable
 if TYPE_CHECKING:
     from pathlib import Path
 
+_KEEP_THE_MARK = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")  # these codecs do
+
 
 class File:
     """One input. Nothing is read until it is asked for."""
@@ -72,7 +74,9 @@ class File:
         if mode == "rb":
             return file
         encoding = codecs.lookup(self._encoding or "utf-8").name
-        return io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding, _REFUSE)
+        if encoding in _KEEP_THE_MARK and file.peek(4).startswith(mark := "\ufeff".encode(encoding)):
+            file.read(len(mark))
+        return io.TextIOWrapper(file, encoding, _REFUSE)
 
     def _listed(self) -> Stamp:
         if self._stamp:

@@ -45,14 +45,17 @@ class _Guess(NamedTuple):
     @property
     def fit(self) -> float:
         """The share of rows that are as wide as the header."""
-        least, most = self.header.filled, len(self.header.cells)
-        return (1 + sum(len(row.cells) >= least and row.filled <= most for row in self.body)) / (
-            1 + len(self.body)
-        )
+        return (1 + sum(map(self.fits, self.body))) / (1 + len(self.body))
+
+    def fits(self, row: _Row) -> bool:
+        return len(row.cells) >= self.header.filled and row.filled <= len(self.header.cells)
 
 
-def find_header(head: str, delimiter: str | None, usual: str) -> tuple[Header, bool] | None:
-    """The header, and whether what lies below it is plainly a table. None if there are no rows."""
+def find_header(head: str, delimiter: str | None, usual: str, strict: bool) -> tuple[Header, bool] | None:
+    """The header, and whether this is plainly a table. None if there are no rows.
+
+    `strict` refuses a header from which no records can be made.
+    """
     csv.field_size_limit(max(LIMIT, csv.field_size_limit()))
     if hint := _SEP.match(head):
         delimiter = delimiter or hint[1]
@@ -68,11 +71,42 @@ def find_header(head: str, delimiter: str | None, usual: str) -> tuple[Header, b
     spaced = guess.delimiter != " " and len(cells) > 1 and all(cell[:1] == " " for cell in cells[1:])
     if spaced:
         guess = _guess(guess.delimiter, _rows(head, guess.delimiter, spaced)) or guess
-    plain = guess.header.filled > 1 and guess.fit == 1 and not any(cell[:1].isdigit() for cell in cells)
-    return Header(guess.delimiter, _names(guess), spaced, guess.header.end), plain
+    _check_quotes(head, guess)
+    header = Header(guess.delimiter, _names(guess), spaced, guess.header.end)
+    if strict:
+        _check_names(header)
+        _check_fit(guess)
+    return header, _is_plainly_a_table(guess) and not spaced
 
 
-def check_names(header: Header) -> None:
+def _is_plainly_a_table(guess: _Guess) -> bool:
+    header = guess.header
+    if header.filled < 2 or guess.fit < 1 or any(cell[:1].isdigit() for cell in header.cells):
+        return False
+    return header.filled > 2 or any(map(_has_figures, guess.body))
+
+
+def _check_quotes(head: str, guess: _Guess) -> None:
+    """The sample is read leniently, which lets an unclosed quote take the rows below it into the header."""
+    if any("\n" in cell for cell in guess.header.cells):
+        lines = islice(io.StringIO(head.replace("\r", "")), guess.header.end)
+        try:
+            list(csv.reader(lines, delimiter=guess.delimiter, skipinitialspace=True, strict=True))
+        except csv.Error:
+            raise CallError("a quote in its header or title is not closed") from None
+
+
+def _check_fit(guess: _Guess) -> None:
+    """One message for a wrong header, and not one for each of a million rows."""
+    if len(guess.body) >= _TITLE_ROWS and not any(map(guess.fits, guess.body)):
+        raise CallError(
+            f"line {guess.header.end} was taken for the header and has "
+            f"{text.count(guess.header.filled, 'cell')}, but the next row has {len(guess.body[0].cells)} "
+            "and no other fits either; pass --delimiter, or put an empty line below a title"
+        )
+
+
+def _check_names(header: Header) -> None:
     name, times = Counter(name for name in header.names if name is not None).most_common(1)[0]
     if times > 1:
         what = f"are named {text.shorten(name, 60)!r}" if name else "have no name"
@@ -149,7 +183,8 @@ def _best(guesses: list[_Guess], usual: str) -> _Guess:
     rivals = [rival for rival in rivals if rival.delimiter != "|"]
     if rivals and not best.delimiter == usual == "\t":
         raise CallError(
-            f"its columns may be separated by {best.delimiter!r} or by {rivals[0].delimiter!r}; pass --delimiter"
+            f"its columns may be separated by {best.delimiter!r} or by {rivals[0].delimiter!r}; "
+            "pass --delimiter"
         )
     return best
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mrtree.errors import CallError
 from mrtree.inputs.compression import STDIN, plain_suffix
 from mrtree.inputs.framing import LIMIT, TOO_LONG, Quoting
-from mrtree.inputs.header import Header, check_names, find_header
+from mrtree.inputs.header import Header, find_header
 from mrtree.inputs.streams import undecodable
 from mrtree.planning.stages import Reading
 
@@ -20,6 +20,7 @@ _HEAD = 64 * 1024
 _TABLES = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _JSON_LINES = (".jsonl", ".ndjson")
 _JSON = re.compile(rb'\s*(\{\s*["}]|\[\s*[]{])')
+_SPREAD_JSON = re.compile(rb'\s*(\[\s*\{|\{\r?\n\s+")')  # whatever its suffix says
 _LONE_CR = re.compile(rb"[^\r\n]*+\r++[^\n]")
 
 
@@ -118,17 +119,16 @@ def _layout(name: str, head: bytes, whole: bool, each: str, reading: Reading) ->
     if each == "line" or (each == "chunk" and not is_table and (is_json or name != STDIN)):
         return Layout("lines")
     if is_json:
-        return Layout("jsonl" if suffix in _JSON_LINES or _is_json_lines(head) else "json")
+        by_lines = not _SPREAD_JSON.match(head) if suffix in _JSON_LINES else _is_json_lines(head)
+        return Layout("jsonl" if by_lines else "json")
     if each == "chunk" and not is_table:
         return _piped_chunks(head, whole)
-    found = find_header(_sample(head, whole), reading.delimiter, _TABLES.get(suffix, ","))
+    found = find_header(_sample(head, whole), reading.delimiter, _TABLES.get(suffix, ","), each == "record")
     if found is None:
         return Layout("table", _no_header(head, whole))
     header = found[0]
     if re.search("[\0\udc80-\udcff]", "".join(filter(None, header.names))):
         raise CallError(undecodable(reading.encoding, " text in the header"))
-    if each == "record":
-        check_names(header)
     return Layout("table", header)
 
 
@@ -149,7 +149,10 @@ def _no_header(head: bytes, whole: bool) -> Header:
 
 def _piped_chunks(head: bytes, whole: bool) -> Layout:
     """Stdin has no suffix, so its first line is repeated only if it is plainly a table's header."""
-    found = find_header(_sample(head, whole), None, ",")
+    try:
+        found = find_header(_sample(head, whole), None, ",", strict=True)
+    except CallError:
+        found = None
     return Layout("table", found[0]) if found and found[1] else Layout("lines")
 
 

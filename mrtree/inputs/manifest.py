@@ -166,7 +166,8 @@ def _is_folder(path: str) -> bool:
         ) from None
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
         raise MrtreeError(
-            f"{text.printable(path)} is neither a file nor a folder; to read a pipe, send it to stdin and pass -"
+            f"{text.printable(path)} is neither a file nor a folder; "
+            "to read a pipe, send it to stdin and pass -"
         )
     return stat.S_ISDIR(mode)
 

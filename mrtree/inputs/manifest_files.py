@@ -13,7 +13,8 @@ from itertools import chain, islice
 from typing import IO
 
 from mrtree.errors import CallError, MrtreeError
-from mrtree.inputs.compression import BLOCK, STDIN, plain_suffix
+from mrtree.inputs.compression import BLOCK, STDIN, compression, plain_suffix
+from mrtree.inputs.streams import open_listed
 from mrtree.text import printable
 
 _PATH_COLUMN = re.compile(r'(?:^|([,;\t|])) *"? *path *"? *(?:([,;\t|])|[\r\n]*$)', re.IGNORECASE)
@@ -48,7 +49,7 @@ def paths(manifest: str, null: bool, root: str | None) -> Iterator[str]:
 @contextmanager
 def _open(manifest: str) -> Iterator[IO[str]]:
     try:
-        with open(0 if manifest == STDIN else manifest, "rb", closefd=manifest != STDIN) as file:
+        with _open_bytes(manifest) as file:
             # --encoding is about the inputs, so the UTF-16 that PowerShell writes must speak for itself.
             utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             yield io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8-sig", "surrogateescape", newline="")
@@ -56,6 +57,14 @@ def _open(manifest: str) -> Iterator[IO[str]]:
         raise MrtreeError(f"cannot read the manifest {printable(manifest)}: {error.strerror}") from None
     except (CallError, UnicodeError, csv.Error) as error:
         raise MrtreeError(f"manifest {printable(manifest)}: {printable(str(error))}") from None
+
+
+def _open_bytes(manifest: str) -> io.BufferedReader:
+    if manifest == STDIN:
+        return open(0, "rb", closefd=False)
+    if compression(manifest, manifest):
+        return open_listed(manifest, manifest, os.path.getsize(manifest))
+    return open(manifest, "rb")  # it may be a pipe, which has no size
 
 
 def _split_at_nul(file: IO[str]) -> Iterator[str]:

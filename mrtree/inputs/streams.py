@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from mrtree.errors import CallError
 from mrtree.inputs.compression import BLOCK, compression, decompress
@@ -63,10 +63,10 @@ class _Joined(io.RawIOBase):
         super().close()
 
 
-def open_listed(name: str, location: str, size: int) -> IO[bytes]:
+def open_listed(name: str, location: str, size: int) -> io.BufferedReader:
     """The first `size` bytes of a file, decompressed."""
     kind = compression(name, location)
-    file = io.BufferedReader(_Listed(io.FileIO(location), size))
+    file: io.BufferedReader = io.BufferedReader(_Listed(io.FileIO(location), size))
     return io.BufferedReader(_Joined(decompress(file, kind))) if kind else file
 
 

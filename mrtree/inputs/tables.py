@@ -20,6 +20,7 @@ from mrtree.inputs.header import Header
 from mrtree.inputs.streams import undecodable
 
 Record = dict[str, str]
+_Maker = Callable[[Iterable[Sequence[str]]], list[Record]]
 
 
 class Table:
@@ -115,7 +116,7 @@ class Table:
 
 
 @lru_cache(maxsize=16)
-def _dict_maker(names: tuple[str | None, ...]) -> Callable[[Iterable[Sequence[str]]], list[Record]]:
+def _dict_maker(names: tuple[str | None, ...]) -> _Maker:
     """A comprehension for this header: a dict display is three times as fast as `dict(zip())`.
 
     It raises ValueError on a ragged row. Only numbers go into its source, never the names.
@@ -123,8 +124,7 @@ def _dict_maker(names: tuple[str | None, ...]) -> Callable[[Iterable[Sequence[st
     cells = "".join(f"cell{at}, " for at in range(len(names)))
     items = ", ".join(f"name{at}: cell{at}" for at, name in enumerate(names) if name is not None)
     scope = {f"name{at}": name for at, name in enumerate(names)}
-    maker: Callable[[Iterable[Sequence[str]]], list[Record]]
-    maker = eval(f"lambda rows: [{{{items}}} for ({cells}) in rows]", scope)
+    maker: _Maker = eval(f"lambda rows: [{{{items}}} for ({cells}) in rows]", scope)
     return maker
 
 

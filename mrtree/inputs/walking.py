@@ -22,7 +22,7 @@ def is_glob(argument: str) -> bool:
 
 
 class Filters:
-    """`--include` and `--exclude`. A pattern is for a path's last part, or with a slash, for its last parts."""
+    """`--include` and `--exclude`. A pattern is for a path's last part; with a slash, for several."""
 
     def __init__(self, include: Sequence[str], exclude: Sequence[str]) -> None:
         self.active = bool(include or exclude)
@@ -68,7 +68,7 @@ class Walker:
         self._walked: set[tuple[int, int]] = set()
 
     def walk(self, folder: str) -> Iterator[str]:
-        """The files below `folder`. Pipes, sockets and devices are not files; a broken link is a missing one."""
+        """The files below `folder`. Pipes and devices are not files; a broken link is a missing one."""
         filters = self._filters
         stack = [iter(self._enter(folder, self._walked))]
         while stack:
