@@ -10,7 +10,7 @@ from typing import IO, Any
 from mrtree.errors import CallError
 
 STDIN = "-"
-BLOCK = 256 * 1024
+BLOCK = 128 * 1024  # larger blocks are slower: each is fresh memory from the kernel
 
 _SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 _MAGIC = re.compile(

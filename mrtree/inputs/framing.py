@@ -10,15 +10,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cache
 
 LIMIT = 64 << 20  # bytes of a line or a record
 TOO_LONG = "longer than 64 MB, the limit for a line or a record"
 
-# Quotes that pair up within a line. Repeats are bounded, or the matcher's stack would grow with the data.
-_PAIRS = re.compile(rb'(?:[^"]*+"[^"\n]*+"){1,1000}')
 _SPARE_CELLS = 16  # a ragged row is still one row; without any bound, stray quotes take quadratic time
 
 
+@cache
 def all_but(kept: bytes) -> bytes:
     """What `bytes.translate` must delete to leave only `kept`."""
     return bytes(byte for byte in range(256) if byte not in kept)
@@ -27,19 +27,38 @@ def all_but(kept: bytes) -> bytes:
 _NOT_QUOTES = all_but(b'"\n')
 
 
+def _any_number(pattern: bytes) -> bytes:
+    """`pattern*` with a small stack. Not `*+`, which is broken on groups before Python 3.11.5."""
+    return rb"(?:(?>(?:%b){1,1000}))*" % pattern
+
+
+_EVEN_LINE = rb'[^"\n]*+' + _any_number(rb'"[^"\n]*+"[^"\n]*+')
+_QUOTED = rb'"[^"]*+%b(?:"|\Z)' % _any_number(rb'""[^"]*+')
+
+
 class Quoting:
     """Finds the rows of a table that span lines."""
 
     def __init__(self, delimiter: str, width: int, spaced: bool) -> None:
         mark = re.escape(delimiter.encode())
-        plain = rb"[^%b\n]*+" % mark if delimiter.isascii() else rb"(?:(?!%b)[^\n])*" % mark
-        cell = rb'(?>%b"[^"]*+(?:""[^"]*+)*(?:"|\Z)|%b)' % (b" *" if spaced else b"", plain)
-        self._row = re.compile(rb"%b(?:%b%b){0,%d}\r*" % (cell, mark, cell, width + _SPARE_CELLS))
+        plain = rb"[^%b\n]*+" % mark if delimiter.isascii() else _any_number(rb"(?!%b)[^\n]" % mark)
+        cell = rb"(?>%b%b|%b)" % (b" *" if spaced else b"", _QUOTED, plain)
+        # Compiled on first use, by `re`'s cache: most tables never need them.
+        self._row = rb"%b(?:%b%b){0,%d}\r*" % (cell, mark, cell, width + _SPARE_CELLS)
+        self._closed_rows = rb"(?>(?:%b|%b)\n){1,1000}" % (_EVEN_LINE, self._row)
+        self._record = rb"(%b|%b|[^\n]*+)\n" % (_EVEN_LINE, self._row)
+
+    def open_line(self, data: bytes, start: int, stop: int) -> int:
+        """The start of the first line with an odd number of quotes whose row does not end by `stop`."""
+        closed_rows = re.compile(self._closed_rows).match
+        while start < stop and (rows := closed_rows(data, start, stop)):
+            start = rows.end()
+        return start
 
     def row_end(self, data: bytes, start: int) -> int | None:
-        """Where the row at `start` ends. None if a quote is still open where the data's lines do."""
+        """Where the row at such a line ends. None if a quote is still open where the data's lines do."""
         stop = data.rfind(b"\n", start, start + LIMIT + 1) + 1
-        row = self._row.match(data, start, stop)
+        row = re.compile(self._row).match(data, start, stop)
         assert row  # it matches nothing, at least
         if row.end() == stop:
             return None
@@ -47,22 +66,7 @@ class Quoting:
 
     def rows(self, piece: bytes) -> list[bytes]:
         """The records of a piece, without their last line feeds."""
-        rows: list[bytes] = []
-        at, spans = 0, _has_odd_line(piece)
-        while spans and (odd := _odd_line(piece, at, len(piece))) >= 0:
-            rows += piece[at:odd].split(b"\n")[:-1]
-            at = self.row_end(piece, odd) or piece.index(b"\n", odd) + 1
-            rows.append(piece[odd : at - 1])
-        return rows + piece[at:].split(b"\n")[:-1]
-
-
-def _odd_line(data: bytes, start: int, stop: int) -> int:
-    """Where the first line with an odd number of quotes begins, or -1."""
-    at = start
-    while pairs := _PAIRS.match(data, at, stop):
-        at = pairs.end()
-    quote = data.find(b'"', at, stop)
-    return quote if quote < 0 else max(start, data.rfind(b"\n", start, quote) + 1)
+        return re.findall(self._record, piece) if _has_odd_line(piece) else piece.split(b"\n")[:-1]
 
 
 def _has_odd_line(piece: bytes) -> bool:
@@ -114,8 +118,7 @@ class Framer:
     def _rows_length(self, quoting: Quoting, length: int) -> int:
         """`length`, or more if a row runs on past it."""
         done = 0
-        while done < length and (odd := _odd_line(self._data, self._at + done, self._at + length)) >= 0:
-            odd -= self._at
+        while (odd := quoting.open_line(self._data, self._at + done, self._at + length) - self._at) < length:
             while (end := quoting.row_end(self._data, self._at + odd)) is None:
                 if len(self._data) - self._at - odd > LIMIT or not self._grow():
                     end = self._data.index(b"\n", self._at + odd) + 1

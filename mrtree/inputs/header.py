@@ -164,8 +164,10 @@ def _are_titles(above: list[_Row], table: _Guess) -> bool:
     header = table.header
     if _has_figures(header) or table.fit <= 0.5 or not table.body:
         return False
-    if header.gap:
-        return True
+    if any(row.filled > 1 and _FIGURE.fullmatch(row.cells[0]) for row in above):
+        return False
+    if header.gap:  # but not another table, above this one
+        return sum(row.filled > 2 and not _is_prose(row) for row in above) < 2
     if any(row.filled * 2 > header.filled and not _is_prose(row) for row in above):
         return False
     if any(map(_has_figures, table.body)) or any(row.gap or row.filled < len(row.cells) for row in above):
