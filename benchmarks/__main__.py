@@ -14,11 +14,12 @@ from benchmarks.chart import chart
 from benchmarks.data import Data
 from benchmarks.limits import LIMITS
 from benchmarks.measure import Bench, Invalid
+from benchmarks.models import MODELS
 from benchmarks.races import RACES, Skipped
 from benchmarks.results import Result
 
-WORKLOADS = RACES | LIMITS
-GROUPS = {"races": list(RACES), "limits": list(LIMITS)}
+WORKLOADS = RACES | LIMITS | MODELS
+GROUPS = {"races": list(RACES), "limits": list(LIMITS), "models": list(MODELS)}
 
 
 def parse() -> argparse.Namespace:

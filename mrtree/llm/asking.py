@@ -1,0 +1,146 @@
+"""How one operation puts a prompt to its model: the system message, `validate` and gleaning."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mrtree.errors import CallError
+from mrtree.llm import schema
+from mrtree.llm.client.conversation import Message, Question
+from mrtree.llm.client.routes import Model
+from mrtree.llm.client.sending import size_of
+from mrtree.llm.client.session import Session, sendable
+from mrtree.llm.templates import Expression, Template
+
+SCRATCHPAD = "updated_scratchpad"
+
+_SCRATCHPAD_USE = (
+    f"The inputs come in batches, and later batches will not show this one. In {SCRATCHPAD}, keep any notes "
+    "that they will need and that the answer has no place for, such as running counts. Your notes so far:"
+)
+_VERDICT = schema.record({"should_refine": {"type": "boolean"}, "improvements": {"type": "string"}})
+
+
+@dataclass(frozen=True)
+class Judge:
+    rounds: int
+    prompt: Template
+    condition: Expression | None
+    model: Model
+
+
+@dataclass(frozen=True)
+class Asker:
+    session: Session
+    question: Question  # all but the messages
+    system: str
+    rules: tuple[Expression, ...] = ()
+    judge: Judge | None = None
+    verbose: bool = False
+
+    @property
+    def window(self) -> int:
+        return self.session.window(self.question.model)
+
+    @property
+    def overhead(self) -> int:
+        """The tokens of a request with an empty prompt."""
+        return size_of(self.question.body(list(self._messages("", None)), True))
+
+    def room_in(self, window: int) -> int:
+        """The tokens that a request may have, to leave room for its reply."""
+        settings = self.question.model.settings
+        reply = settings.get("max_tokens") or settings.get("max_completion_tokens")
+        return window - int(min(reply, window // 2) if reply else min(window // 4, 8192))
+
+    def ask(
+        self,
+        prompt: str,
+        known: Mapping[str, Any] | None = None,
+        scratchpad: str | None = None,
+        **changes: Any,
+    ) -> Any:
+        """The answer. Rules see it as `output`, over the `known` fields. `changes` are to the question.
+
+        With a `scratchpad`, the answer has the new one under `SCRATCHPAD`.
+        """
+        question = replace(self.question, messages=self._messages(prompt, scratchpad), **changes)
+        if scratchpad is not None and question.schema:
+            fields = {**question.schema["properties"], SCRATCHPAD: {"type": "string"}}
+            question = replace(question, schema=schema.record(fields))
+        if self.rules:
+            question = replace(question, check=lambda answer: self.validate(answer, known))
+        answer = self.session.answer(question)
+        if self.judge:
+            answer = self._glean(self.judge, question, answer, lambda answer: _output(answer, known))
+        if self.verbose:
+            print(f"{question.label}: {json.dumps(answer, ensure_ascii=False)}")
+        return answer
+
+    def validate(self, answer: Any, known: Mapping[str, Any] | None) -> None:
+        for rule in self.rules:
+            try:
+                if rule(output=_output(answer, known), input=known):
+                    continue
+                cause = ""
+            except CallError as error:
+                cause = f" ({str(error).removeprefix(f'{rule.place}: ')})"
+            raise schema.Mismatch(f"the answer fails the rule {rule.source}{cause}")
+
+    def _messages(self, prompt: str, scratchpad: str | None) -> tuple[Message, ...]:
+        system = self.system
+        if scratchpad is not None and self.question.schema:
+            system += f"\n\n{_SCRATCHPAD_USE}\n{scratchpad or '(none yet)'}"
+        return _message("system", system), _message("user", prompt)
+
+    def _glean(self, judge: Judge, question: Question, answer: Any, output: Callable[[Any], Any]) -> Any:
+        for turn in range(judge.rounds):
+            if judge.condition and not judge.condition(output=output(answer)):
+                break
+            said = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+            thread = (*question.messages, _message("assistant", said))
+            review = (
+                f"{judge.prompt.render(output=output(answer))}\n\nJudge the answer above by this. "
+                "Say whether it should be refined and, if so, what the improvements are."
+            )
+            verdict = self.session.answer(
+                replace(
+                    question,
+                    label=f"{question.label}, gleaning",
+                    model=judge.model,
+                    messages=(*thread, _message("user", review)),
+                    schema=_VERDICT,
+                    check=None,
+                    draw=question.draw * judge.rounds + turn,
+                )
+            )
+            if not verdict["should_refine"]:
+                break
+            again = _message(
+                "user", f"Improve that answer as follows, and give all of it:\n{verdict['improvements']}"
+            )
+            answer = self.session.answer(
+                replace(question, messages=(*thread, again), draw=question.draw * judge.rounds + turn)
+            )
+        return answer
+
+
+def _message(role: str, content: str) -> Message:
+    return {"role": role, "content": sendable(content)}
+
+
+def _output(answer: Any, known: Mapping[str, Any] | None) -> Any:
+    return {**known, **answer} if known and isinstance(answer, dict) else answer
+
+
+def with_context(template: Template, context: str | None, **variables: Any) -> str:
+    """The template's text. Retrieved context goes first, unless the template has a place for it."""
+    text = template.render(retrieval_context=context or "", **variables)
+    return text if "retrieval_context" in template.uses else before(text, context)
+
+
+def before(prompt: str, context: str | None) -> str:
+    return prompt if context is None else f"Context that may help:\n{context}\n\n{prompt}"

@@ -1,0 +1,1 @@
+"""Everything between a question and a model's checked answer. `session` is the way in."""

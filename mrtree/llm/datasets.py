@@ -1,0 +1,179 @@
+"""A pipeline's datasets: files of records, Parquet, folders of documents, and rows written in place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import mrtree
+from mrtree.errors import CallError, MrtreeError
+from mrtree.inputs.compression import plain_suffix
+from mrtree.inputs.file import File
+from mrtree.llm import config, documents, extras
+from mrtree.llm.fields import Fields
+from mrtree.llm.operators.code import function_in
+from mrtree.llm.places import Place, choices
+from mrtree.llm.steps import Row, Step
+from mrtree.options import Options
+from mrtree.planning.stages import Reading
+from mrtree.text import printable
+
+_RECORDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+_PARSERS = {"txt_to_string": ".txt", "docx_to_string": ".docx"}
+_FOLDER_FIELDS = ("path", "filename", "text")
+
+
+class Dataset:
+    def __init__(self, name: str, settings: config.Dataset, place: Place, options: Options) -> None:
+        self.name = name
+        self.place = place
+        self._settings = settings
+        self._options = options
+        self.path: str | None = None
+        given = settings.path
+        if settings.type == "memory":
+            if not isinstance(given, list) or not all(isinstance(row, dict) for row in given):
+                raise (place / "path").mistake("should be a list of rows, each a mapping")
+            self.kind, self.each = "memory", "value"
+            return
+        if not given or not isinstance(given, str):
+            raise (place / "path").mistake("should be the name of a file or a folder")
+        self.path = os.path.expanduser(given)
+        suffix = plain_suffix(self.path)
+        if suffix in _RECORDS and not os.path.isdir(self.path):
+            self.kind, self.each = "records", "record"
+        elif suffix == ".parquet":
+            extras.need("parquet", place.says("Parquet"))
+            self.kind, self.each = "parquet", "file"
+        elif os.path.isfile(self.path):
+            raise (place / "path").mistake(f"should be a folder, or end in {', '.join(_RECORDS)} or .parquet")
+        else:
+            self.kind, self.each = "folder", "file"
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.path or self.name,)
+
+    @property
+    def step(self) -> Step:
+        """The first of a program."""
+
+        def read(argument: Any) -> Iterable[Row]:
+            source = mrtree.source()
+            return self.rows_of(argument, f"{source.path}:{source.line}")
+
+        return Step(self.name, read, version=(self.kind, self.path or self._settings.path))
+
+    def rows_of(self, argument: Any, place: str) -> Iterable[Row]:
+        """`argument` is what the engine reads by `each`, and `place` names it if it is a record."""
+        if self.kind == "records":
+            return [Row(argument, place, place)]
+        if self.kind == "folder":
+            path = argument.path
+            data = zip(_FOLDER_FIELDS, (str(path), path.name, _whole_text(argument)), strict=True)
+            return [Row(dict(data), str(path), str(path))]
+        name, records = (
+            (self.name, self._settings.path) if self.kind == "memory" else (argument.path, _parquet(argument))
+        )
+        return (Row(dict(record), f"{name}:{at}", f"{name}:{at}") for at, record in enumerate(records, 1))
+
+    def rows(self, failed: Callable[[str, str], None]) -> Iterator[Row]:
+        """All of them, read here and not by the engine. `failed` is told each fault's place and cause."""
+        from mrtree.inputs.manifest import list_inputs
+
+        if not self.path:
+            yield from self.rows_of(None, "")
+            return
+        for name in list_inputs([self.path], Options(allow_empty=True), each="file", never=()).names:
+            try:
+                if self.kind == "records":
+                    yield from self._records(name, failed)
+                else:
+                    yield from self.rows_of(File(name, self._options.encoding), name)
+            except (CallError, OSError) as error:
+                failed(name, str(error))
+
+    def _records(self, name: str, failed: Callable[[str, str], None]) -> Iterator[Row]:
+        from mrtree.inputs import readers
+
+        now = os.stat(name)
+        stamp = now.st_size, now.st_mtime_ns, now.st_ctime_ns, 0
+        reading = Reading(self._options.encoding, self._options.delimiter)
+        opened = readers.read(name, name, stamp, None, "record", reading, 0, None, 0)
+        for batch in opened.batches:
+            for offset, why in batch.bad:
+                failed(f"{name}:{opened.line(offset)}", why)
+            for offset, record in zip(batch.offsets, batch.arguments, strict=True):
+                yield from self.rows_of(record, f"{name}:{opened.line(offset)}")
+
+    def check(self, fields: Fields) -> None:
+        if self.path and not os.path.exists(self.path):
+            raise MrtreeError((self.place / "path").says(f"there is no {self.path} in {os.getcwd()}"))
+        # What cannot be read is left for the engine to report, with the rest of its kind.
+        rows: Iterable[Mapping[str, Any]] = (row.data for row in self.rows(lambda place, cause: None))
+        fields.check([dict.fromkeys(_FOLDER_FIELDS)] if self.kind == "folder" else rows)
+
+    def parsers(self, tools: Mapping[str, tuple[str, Place]], fields: Fields) -> list[Step]:
+        """`tools` has the code of the pipeline's own."""
+        places = (self.place / "parsing" / at for at in range(len(self._settings.parsing)))
+        return [_parser(*each, tools, fields) for each in zip(self._settings.parsing, places, strict=True)]
+
+
+def _whole_text(file: File, suffix: str | None = None) -> str:
+    document = documents.read(file, suffix)
+    if document.scanned_pages:
+        print(f"{printable(str(file.path))}: pages that are scans were not read: {document.scanned_pages}")
+    return document.text
+
+
+def _parquet(file: File) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(file.path).iter_batches(1024):
+            yield from batch.to_pylist()
+    except pyarrow.ArrowException as error:
+        raise CallError(f"not Parquet that can be read: {error}") from None
+
+
+def _parser(
+    given: dict[str, Any], place: Place, tools: Mapping[str, tuple[str, Place]], fields: Fields
+) -> Step:
+    arguments = dict(given)
+    name = str(arguments.pop("function", ""))
+    arguments.update(arguments.pop("function_kwargs", None) or {})
+    if name in tools:
+        parse = partial(function_in(*tools[name], name), **arguments)
+        fields.unknown = True
+    elif name in _PARSERS:
+        keys: dict[str, Any] = {key: str(arguments.pop(key, "text")) for key in ("input_key", "output_key")}
+        if arguments:
+            raise (place / next(iter(arguments))).mistake("unknown key; there are input_key, output_key")
+        fields.need([keys["input_key"]], place / "input_key")
+        fields.write([keys["output_key"]])
+        parse = partial(_read_named_file, _PARSERS[name], **keys)
+    else:
+        raise (place / "function").mistake(
+            f"the parser {name!r} is not supported; {choices('', [*_PARSERS, *tools])}"
+        )
+
+    def apply(row: Row) -> Iterator[Row]:
+        for more in parse(dict(row.data)):
+            if not isinstance(more, dict):
+                raise CallError(place.says(f"{name} must give dicts, not a {type(more).__name__}"))
+            yield row._replace(data={**row.data, **more})
+
+    # A parser reads files that the manifest does not list, so nothing would show that one had changed.
+    return Step(name, apply, version=(given, tools.get(name, "")[:1]), fresh=True)
+
+
+def _read_named_file(suffix: str, row: dict[str, Any], input_key: str, output_key: str) -> Sequence[Any]:
+    if not isinstance(path := row.get(input_key), str):
+        raise CallError(f"the field {input_key!r} does not hold the name of a file")
+    try:
+        return [{output_key: _whole_text(File(path), suffix)}]
+    except (CallError, OSError) as error:
+        raise CallError(f"{path}: {getattr(error, 'strerror', None) or error}") from None

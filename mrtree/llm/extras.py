@@ -1,0 +1,23 @@
+"""The optional packages of model jobs. A missing one is named with its install command."""
+
+from importlib.util import find_spec
+
+from mrtree.errors import MrtreeError
+
+_MODULES = {
+    "llm": ("openai", "jinja2", "yaml", "dotenv", "pypdfium2", "mammoth", "markdownify", "simsimd"),
+    "local": ("xllamacpp", "onnxruntime", "tokenizers", "huggingface_hub"),
+    "litellm": ("litellm",),
+    "cluster": ("scipy",),
+    "parquet": ("pyarrow",),
+}
+
+
+def has(extra: str) -> bool:
+    """This imports nothing."""
+    return all(map(find_spec, _MODULES[extra]))
+
+
+def need(extra: str, purpose: str) -> None:
+    if not has(extra):
+        raise MrtreeError(f"{purpose} needs the {extra} extra: pip install 'mrtree[{extra}]'")

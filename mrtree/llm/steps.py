@@ -1,0 +1,138 @@
+"""Rows, the steps that change them, and the engine's stages for a chain of steps.
+
+Every operator is one or more steps, and every step is a stage. So scheduling, storage, blame and the live
+tree are the engine's, as for any other job.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from mrtree import reducers, units
+from mrtree.blocks.keys import in_order
+from mrtree.errors import MrtreeError
+from mrtree.llm import trace
+from mrtree.llm.digests import digest
+from mrtree.planning.stages import Policy, Stage
+
+if TYPE_CHECKING:
+    from mrtree.llm.client.session import Session
+
+ALL = "_all"
+
+
+class Row(NamedTuple):
+    data: Any  # a dict, except in `summarize` and `llm.reducer`
+    name: str  # for messages: its place in the dataset, or its reduce key
+    origin: trace.Origin
+    depth: int = 0  # model-written levels below it
+    note: Any = None  # from one step of an operator to its next
+
+
+class Rows(Protocol):
+    """A group. It is read from the store each time that it is iterated."""
+
+    def __iter__(self) -> Iterator[Row]: ...
+    def __len__(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    """`apply` gives the rows that one row becomes or, if there is a `key`, that one group becomes."""
+
+    name: str
+    apply: Callable[[Any], Iterable[Row]]
+    key: Callable[[Row], Any] | None = None
+    version: Any = None  # all that its rows depend on
+    asks: bool = False  # it calls a model
+    fresh: bool = False  # and does so again on every run
+    skips: bool = False  # its failures are all tolerated
+    concurrency: int | None = None  # a lower limit than the job's
+
+
+def everything(row: Row) -> str:
+    """The key of a step that sees all the rows, in order."""
+    return ALL
+
+
+def stages(first: Step, each: str, steps: Sequence[Step], session: Session) -> tuple[Stage, ...]:
+    """`first` is applied to what the engine reads, by `each`."""
+    chain = [first, *steps]
+    return tuple(
+        _stage(step, each if step is first else "group" if step.key else "pair", following, session)
+        for step, following in zip(chain, [*steps, None], strict=True)
+    )
+
+
+def _stage(step: Step, each: str, following: Step | None, session: Session) -> Stage:
+    def call(*arguments: Any) -> Iterator[tuple[Any, Any]]:
+        for row in step.apply(arguments[-1]):
+            if following:
+                yield following.key(row) if following.key else row.name, row
+            else:
+                yield (
+                    tuple(trace.ResultKey(row.name, row.depth, trace.keep(session.remember, row.origin))),
+                    row.data,
+                )
+
+    groups = following and following.key
+    version = digest(step.version, following and (following.version if groups else "rows")).hex()
+    policy = Policy(tolerate=units.Tolerance(percent=100 * step.skips))
+    if step.asks:
+        policy = replace(policy, concurrency=min(step.concurrency or 1 << 30, session.limits.concurrency))
+    # --timeout and --rate are for each request, of which a call can make thousands. And to tolerate the one
+    # call that has all the rows would make an empty result a complete one.
+    keeps = ("rate", *(("timeout", "concurrency") if step.asks else ()))
+    return Stage(
+        step.name,
+        each,
+        call,
+        reducers.collect if groups else None,
+        policy,
+        map_version=version,
+        reduce_version="collect",
+        costly=step.asks,
+        redo=(lambda name, number: True) if step.fresh else None,
+        keeps=keeps + (("tolerate",) if step.key is everything and not step.skips else ()),
+    )
+
+
+def depth(rows: Iterator[tuple[Any, Any]]) -> int:
+    return max((trace.ResultKey(*key).depth for key, _ in rows), default=0)
+
+
+def run_here(
+    steps: Sequence[Step],
+    rows: Iterable[Row],
+    session: Session,
+    failed: Callable[[Step, str, Exception], None],
+) -> list[Row]:
+    """The same steps inside one call and in memory: for --dry-run, and for what a retriever indexes."""
+
+    def attempt(step: Step, name: str, function: Callable[[], Iterable[Any]]) -> list[Any]:
+        try:
+            return list(function())
+        except MrtreeError:
+            raise
+        except Exception as error:
+            failed(step, name, error)
+            return []
+
+    def apply(step: Step, call: tuple[str, Any]) -> list[Row]:
+        return attempt(step, call[0], partial(step.apply, call[1]))
+
+    for step in steps:
+        calls: Iterable[tuple[str, Any]] = ((row.name, row) for row in rows)
+        if step.key:
+            groups: dict[Any, list[Row]] = {}
+            for row in rows:
+                for key in attempt(step, row.name, partial(map, step.key, [row])):
+                    groups.setdefault(key, []).append(row)
+            calls = [(trace.name_of(key), groups[key]) for key in in_order(groups)]
+        side_by_side = step.asks and not step.key  # a group's own requests use the threads
+        results = (session.threads.map if side_by_side else map)(partial(apply, step), calls)
+        rows = [row for result in results for row in result]
+    return list(rows)

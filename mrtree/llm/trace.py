@@ -1,0 +1,102 @@
+"""What each answer was made from, for `mrtree why`.
+
+An `Origin` is a place in the inputs, a model's answer with the origins of what it read, or the key in the
+memo of such an answer. A row carries its origin along; a reduce stores its own, so that a row stays small.
+"""
+
+from __future__ import annotations
+
+import json
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from mrtree.llm.digests import digest
+from mrtree.text import printable, shorten
+
+_SHOWN = 240  # characters of an answer
+
+
+class Answered(NamedTuple):
+    label: str
+    text: str
+    below: tuple[Origin, ...]
+
+
+Origin: TypeAlias = str | Answered | bytes
+Recall = Callable[[bytes], bytes | None]
+Remember = Callable[[bytes, bytes], None]
+
+
+class ResultKey(NamedTuple):
+    """The key of a row of a model job's result, stored as a plain tuple. Only the value is written out."""
+
+    name: str  # the row's reduce key, or its place in the dataset
+    depth: int
+    origin: str | bytes
+
+
+def answered(label: str, answer: Any, below: Iterable[Origin]) -> Answered:
+    text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
+    return Answered(label, shorten(" ".join(text.split()), _SHOWN), tuple(below))
+
+
+def keep(remember: Remember, origin: Origin, key: bytes | None = None) -> str | bytes:
+    if not isinstance(origin, Answered) and key is None:
+        return origin
+    key = key or digest("origin", origin)
+    remember(key, pickle.dumps(origin))
+    return key
+
+
+def key_for(key: Any) -> bytes:
+    """Where `llm.reducer` keeps the origin of a key's result, since the job's rows have no room for it."""
+    return digest("origin of", key)
+
+
+def name_of(key: Any) -> str:
+    """A reduce key as it is typed after `mrtree why ID`."""
+    return ", ".join(map(name_of, key)) if isinstance(key, tuple) else str(key)
+
+
+def lines(recall: Recall, key_text: str | None, rows: Iterable[tuple[Any, Any]]) -> Iterator[str] | None:
+    """The chain of answers from the row called `key_text` down to the documents, as printable lines.
+
+    If no row is called so, but a document is, the chains that lead to it. Without `key_text`, those of all
+    rows. None if nothing matches. `rows` are those of the job's result, and are read once.
+    """
+    roots: list[tuple[str, Origin]] = []
+    for key, _ in rows:
+        if stored := recall(key_for(key)):
+            roots.append((name_of(key), pickle.loads(stored)))
+        elif type(key) is tuple and len(key) == len(ResultKey._fields) and isinstance(key[2], str | bytes):
+            roots.append((str(key[0]), key[2]))
+    if not (chosen := [root for root in roots if key_text in (None, root[0])]):
+        leading = ((name, _leading_to(recall, origin, key_text)) for name, origin in roots)
+        chosen = [(name, origin) for name, origin in leading if origin]
+    if not chosen:
+        return None
+    return (line for name, origin in chosen for line in _drawn(recall, Answered(name, "", (origin,)), "", ""))
+
+
+def _loaded(recall: Recall, origin: Origin) -> str | Answered:
+    if not isinstance(origin, bytes):
+        return origin
+    return pickle.loads(stored) if (stored := recall(origin)) else "(no longer stored)"
+
+
+def _leading_to(recall: Recall, origin: Origin, place: str | None) -> Origin | None:
+    if isinstance(node := _loaded(recall, origin), str):
+        return node if node == place else None
+    below = tuple(filter(None, (_leading_to(recall, child, place) for child in node.below)))
+    return node._replace(below=below) if below else None
+
+
+def _drawn(recall: Recall, origin: Origin, branch: str, indent: str) -> Iterator[str]:
+    if isinstance(node := _loaded(recall, origin), str):
+        yield printable(branch + node)
+        return
+    yield printable(branch + (f"{node.label}: {node.text}" if node.text else node.label))
+    for number, child in enumerate(node.below, 1):
+        fork, stem = ("└─ ", "   ") if number == len(node.below) else ("├─ ", "│  ")
+        yield from _drawn(recall, child, indent + fork, indent + stem)
