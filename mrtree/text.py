@@ -51,3 +51,7 @@ def duration(seconds: float) -> str:
     if minutes < 60:
         return f"{minutes}m{rest:02d}s" if minutes else f"{rest}s"
     return f"{minutes // 60}h{minutes % 60:02d}m"
+
+
+def brief_repr(value: object) -> str:
+    return shorten(repr(value), 200)

@@ -18,8 +18,10 @@ _PLAIN = {str, int, bool, bytes, type(None), date, datetime}
 _RANKS = {type(None): 0, str: 2, bytes: 3, date: 4}
 _DEEPEST = 32
 
+Rank = tuple[Any, ...]
 
-def rank(key: Any) -> tuple[Any, ...]:
+
+def rank(key: Any) -> Rank:
     """A sort key for keys of any kinds."""
     kind = type(key)
     if kind is tuple:

@@ -6,6 +6,7 @@ input. The first stage reads the manifest, and each later one the result of the 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,8 +15,16 @@ from mrtree import units
 from mrtree.errors import UsageError
 
 if TYPE_CHECKING:
+    from mrtree.blocks.folds import Fold
     from mrtree.options import Options
     from mrtree.reducers import Reducer
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(
+        inspect.iscoroutinefunction(it) or inspect.isasyncgenfunction(it)
+        for it in (function, type(function).__call__)
+    )
 
 
 @dataclass(frozen=True)
@@ -52,9 +61,9 @@ class Stage:
     file, line, record, chunk, value   one argument, read from the manifest's inputs
     object   one of the objects that a library call was given
     pair     `(key, value)`, a row of the stage before
-    group    the same, where that stage has `reducers.collect`. The values come as a `blocks.runs.Values`,
-             which has a length and reads from the store as it is iterated
-    stream   one call, with an iterator over all the `(key, Values)` of such a stage
+    group    the same, where that stage has `reducers.collect`. The values come as a list or, if they are
+             many, as a `blocks.held.Values`, which has a length and reads from the store as it is iterated
+    stream   one call, with an iterator over all the `(key, values)` of such a stage
     """
 
     name: str
@@ -74,10 +83,20 @@ class Stage:
     numbered: bool = False  # results depend on the item's number, so that is in its fingerprint
     redo: Callable[[str, int], bool] | None = None  # (name, number) -> must this item be mapped again?
     leaf_size: int | None = None  # in place of the default
+    keeps: tuple[str, ...] = ()  # fields of `policy` that no option overrides
+
+    @property
+    def fold(self) -> Fold | None:
+        return self.reducer._fold if self.reducer else None
+
+    @property
+    def waits(self) -> bool:
+        """Whether a worker makes many calls at once."""
+        return bool(self.policy.concurrency) or is_async(self.function)
 
 
 # How the rows of a result are written. "pairs": key and value. "records": the values alone, each a dict.
-# "raw": the values joined, each a `str`, `bytes` or `blocks.runs.Blob`.
+# "raw": the values joined, each a `str`, `bytes` or `blocks.held.Blob`.
 Shape = Literal["pairs", "records", "raw"]
 
 
@@ -93,6 +112,8 @@ class Program:
     output: str | None = None  # likewise; -o wins
     notices: tuple[str, ...] = ()
     uses_model: bool = False  # else the model options are refused
+    # Raises if the run could only fail, as without an API key. Called once, before any work.
+    check: Callable[[], None] | None = None
     # Lines for --dry-run, from the arguments that the first stage would be called with.
     estimate: Callable[[Iterator[Any]], Iterable[str]] | None = None
     # The depth to report in place of the trees', from the rows of the result.
@@ -100,13 +121,18 @@ class Program:
 
     def given(self, options: Options) -> Program:
         """This program, with the options that override its own settings."""
-        first, *rest = (replace(stage, policy=stage.policy.given(options)) for stage in self.stages)
+        first, *rest = (
+            replace(stage, policy=stage.policy.given(replace(options, **dict.fromkeys(stage.keeps))))
+            for stage in self.stages
+        )
         reading = Reading(
             options.encoding or first.reading.encoding, options.delimiter or first.reading.delimiter
         )
         first = replace(first, each=options.each or first.each, reading=reading)
         if options.split_size and first.each not in ("line", "record", "chunk"):
-            raise UsageError(f"--split-size is for lines, records and chunks; this job maps each {first.each}")
+            raise UsageError(
+                f"--split-size is for lines, records and chunks; this job maps each {first.each}"
+            )
         return replace(self, stages=(first, *rest), depends=self.depends + options.depends)
 
 
@@ -119,10 +145,13 @@ class Recipe:
     builtin    its name                                 the --set values
     pipeline   the absolute path of a YAML file
     shell                                               map, map_output, combine, reduce, merge
-    pickle     a name for the job; see `payload`
+    pickle     a name for the job
+
+    A pickle's `payload` is a `Job`, or a function from `Options` to a `Program`. It may refer to `modules`.
     """
 
     kind: str
     target: str = ""
     settings: Mapping[str, str] = field(default_factory=dict)
     payload: bytes = b""
+    modules: tuple[str, ...] = ()
