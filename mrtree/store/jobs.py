@@ -1,0 +1,137 @@
+"""The jobs in a state folder: finding, reading, compacting and removing them."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from mrtree.blocks.encoding import Columns, Run, decode
+from mrtree.blocks.held import in_memory
+from mrtree.errors import MrtreeError, UsageError
+from mrtree.planning.events import Failure, JobState
+from mrtree.store import addresses, opening, records
+from mrtree.store.database import StoredBlocks, damaged
+from mrtree.store.ledger import read_partial
+from mrtree.store.lock import is_held
+from mrtree.store.records import JobRecord, ShardRecord, TaskRecord
+
+
+def state_folder(option: str | None) -> Path:
+    if chosen := option or os.environ.get("MRTREE_STATE_DIR"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    import platformdirs
+
+    return platformdirs.user_state_path("mrtree")
+
+
+def folders(state: Path) -> list[Path]:
+    """Only those that mrtree made: `rm` and `gc` must touch nothing else in a folder that a user chose."""
+    if not state.is_dir():
+        return []
+    return sorted(path for path in state.iterdir() if os.path.isfile(path / opening.MARKER))
+
+
+def find(state: Path, prefix: str) -> Path:
+    known = folders(state)
+    found = [it for it in known if it.name == prefix] or [it for it in known if it.name.startswith(prefix)]
+    if not found or not prefix:
+        raise MrtreeError(f"no job {prefix!r} in {state}. List them: mrtree status")
+    if len(found) > 1:
+        raise UsageError(f"{prefix!r} could be {' or '.join(it.name for it in found[:10])}")
+    return found[0]
+
+
+def remove(folder: Path) -> None:
+    opening.remove(os.fspath(folder))
+
+
+def size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
+
+
+def compact(folder: Path) -> None:
+    """LMDB reuses free pages but never gives them back, so the store is copied and the copy renamed."""
+    with opening.open_to_write(os.fspath(folder)) as database:
+        database.commit()
+        copy = folder / "scratch"
+        shutil.rmtree(copy, ignore_errors=True)
+        copy.mkdir()
+        try:
+            database.copy_compact(os.fspath(copy))
+            database.close()
+            with open(copy / "data.mdb", "rb") as file:
+                os.fchmod(file.fileno(), 0o600)
+                os.fsync(file.fileno())
+            (folder / "lock.mdb").unlink()  # it counts the old file's transactions
+            os.replace(copy / "data.mdb", folder / "data.mdb")
+        finally:
+            shutil.rmtree(copy, ignore_errors=True)
+
+
+class NeverRun(MrtreeError):
+    """The store has only trial runs in it, or its first run was stopped before it had a manifest."""
+
+
+class StoredJob:
+    """A job as its store has it. It can be read while the job runs."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        held = is_held(os.fspath(folder))
+        self.database = opening.open_to_read(os.fspath(folder))
+        self.blocks = StoredBlocks(self.database)
+        try:
+            if (record := records.read_job(self.database)) is None:
+                raise NeverRun(f"{folder.name} has had no full run yet. Start one with: mrtree run")
+        except BaseException:
+            self.close()
+            raise
+        self.record: JobRecord = record
+        self.state: JobState = record.state
+        if held and is_held(os.fspath(folder)):
+            self.state = "running"
+        elif record.state == "running" and not held and not is_held(os.fspath(folder)):
+            self.state = "interrupted"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.database.close()
+
+    def shards(self) -> list[ShardRecord]:
+        """Stage by stage, parents first."""
+        return [records.load(ShardRecord, data) for data in self.database.values(records.SHARDS)]
+
+    def failures(self) -> list[Failure]:
+        return [records.load(Failure, data) for data in self.database.values(records.FAILURES)]
+
+    def tasks(self) -> list[TaskRecord]:
+        return [records.load(TaskRecord, data) for data in self.database.values(records.TASKS)]
+
+    def names(self) -> Iterator[str]:
+        """The manifest."""
+        return records.read_manifest(self.database, bytes.fromhex(self.record.manifest))[0]
+
+    def log(self, shard: ShardRecord) -> str:
+        """What the shard's calls printed."""
+        return (self.database.get(shard.log) or b"").decode(errors="replace")
+
+    def recall(self, key: bytes) -> bytes | None:
+        """What a call gave to `services.remember`."""
+        return self.database.get(addresses.note(self.record.epoch, key))
+
+    def run(self, fingerprint: str) -> Run:
+        if (partial := read_partial(self.database, bytes.fromhex(fingerprint))) is None:
+            raise damaged(os.fspath(self.folder), "a partial is missing")
+        return partial.run
+
+    def columns(self, run: Run) -> Iterator[Columns]:
+        """A keyed stage's root holds results. Its other shards hold the states of its fold."""
+        return (in_memory(decode(self.blocks.get(ref.id), self.blocks)) for ref in run)
