@@ -1,0 +1,123 @@
+"""The life of a worker process, from the inside."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import mmap
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from mrtree.engines.wire import WorkerEnd
+from mrtree.errors import MrtreeError
+from mrtree.loading import load
+from mrtree.store.database import Database
+from mrtree.tasks.link import CURSOR_BYTES, Cursor, Link
+from mrtree.tasks.messages import Assignment, Briefing, Fatal, Order, Ready, Reply
+from mrtree.tasks.session import Session
+
+PRINTS_KEPT = 64 << 10
+
+
+def main(connection: Any, lifeline: Any) -> None:
+    _die_with_supervisor(lifeline.fileno())
+    lifeline.close()
+    wire = WorkerEnd(socket.socket(fileno=os.dup(connection.fileno())))
+    connection.close()
+    inbox = iter(wire)
+    with suppress(OSError, StopIteration):
+        _guarded(wire, _serve, wire, inbox, *next(inbox))
+    os._exit(1)
+
+
+def _die_with_supervisor(lifeline: int) -> None:
+    """Lead a process group, and leave a shell in it that kills the group when the lifeline closes.
+
+    A thread could not do this while C code holds the GIL, and PR_SET_PDEATHSIG would spare grandchildren.
+    """
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, lambda *_: None)  # unlike SIG_IGN, this does not pass to a mapper's commands
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for fd in range(3):
+        os.dup2(null := os.open(os.devnull, os.O_RDWR), fd)
+        if null > 2:
+            os.close(null)
+    for fd in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            os.set_inheritable(fd, fd <= 2)
+    script = "exec 3<&0; (trap '' HUP INT TERM; read _ <&3; kill -KILL 0) &"
+    actions = [(os.POSIX_SPAWN_DUP2, lifeline, 0)]
+    os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", script], {}, file_actions=actions), 0)
+
+
+def _guarded(wire: WorkerEnd, function: Callable[..., None], *arguments: Any) -> None:
+    try:
+        function(*arguments)
+    except MrtreeError as error:
+        wire.send(
+            Fatal(MrtreeError(str(error)) if type(error).__module__ != MrtreeError.__module__ else error)
+        )
+    except MemoryError:
+        os._exit(12)  # a death like any other, so that the guilty call is found
+    except BaseException:
+        wire.send(Fatal(MrtreeError(f"a worker failed; this is a bug in mrtree:\n{traceback.format_exc()}")))
+
+
+def _serve(wire: WorkerEnd, inbox: Any, briefing: Briefing, slot: int, scratch: str) -> None:
+    prints = os.open(f"{scratch}/prints", os.O_RDWR | os.O_APPEND)
+    for fd, stream in (1, sys.stdout), (2, sys.stderr):
+        os.dup2(prints, fd)
+        stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    faulthandler.enable(os.open(f"{scratch}/stack", os.O_WRONLY | os.O_APPEND))
+    with open(f"{scratch}/cursor", "r+b") as file:
+        cursor = Cursor(mmap.mmap(file.fileno(), CURSOR_BYTES))
+    os.chdir(briefing.folder)
+    sys.path[:] = briefing.path
+    look_up = Database(briefing.store, readonly=True).get_all if briefing.store else None
+    link = Link(wire.send, cursor, look_up, partial(take_prints, prints))
+    program = load(briefing.recipe, briefing.options, briefing.sources).program
+    session = Session(program, briefing, link, slot, scratch)
+    link.take_prints()  # those of the job file's import, which belong to no shard
+    # Tables are millions of objects with no cycles, and the collector would walk them again and again.
+    gc.freeze()
+    gc.set_threshold(100_000, 50, 100)
+    orders: SimpleQueue[Order] = SimpleQueue()
+
+    def listen() -> None:
+        for message in inbox:
+            if isinstance(message, Reply):
+                link.answer(message)
+            elif isinstance(message, Assignment) and message.concurrency:
+                threading.Thread(target=_guarded, args=(wire, session.run, message), daemon=True).start()
+            else:
+                orders.put(message)
+
+    threading.Thread(target=_guarded, args=(wire, listen), name="mrtree-listener", daemon=True).start()
+    wire.send(Ready())
+    while True:  # in the main thread, where a mapper can use signals
+        _guarded(wire, session.run, orders.get())
+
+
+def take_prints(fd: int) -> bytes:
+    """What is in the file, without its middle if that is much. Empties it."""
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    if not (size := os.fstat(fd).st_size):
+        return b""
+    half = PRINTS_KEPT // 2
+    text = (
+        os.pread(fd, size, 0)
+        if size <= 2 * half
+        else os.pread(fd, half, 0) + b"\n...\n" + os.pread(fd, half, size - half)
+    )
+    os.ftruncate(fd, 0)
+    return text

@@ -1,0 +1,224 @@
+"""A worker process, from the outside: starting it, watching it, and saying what its death means."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import ModuleType
+
+import multiprocess
+
+from mrtree import text
+from mrtree.engines import child
+from mrtree.engines.wire import SupervisorEnd
+from mrtree.errors import MrtreeError
+from mrtree.planning.work import Cause, Death, Map
+from mrtree.tasks import link, messages
+from mrtree.tasks.blame import timed_out, users_stack
+from mrtree.tasks.messages import Assignment, Briefing, Message, Order
+
+_THREAD_LIMITS = (
+    "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS VECLIB_MAXIMUM_THREADS NUMEXPR_NUM_THREADS "
+    "POLARS_MAX_THREADS"
+)
+_GRACE = 1.5  # seconds that a worker has to time out a call of its own accord
+_starting = threading.Lock()
+
+
+@contextmanager
+def _as_a_worker_needs() -> Iterator[None]:
+    """Spawning passes on this process's environment, and would import its main script again."""
+    wanted = {name: "1" for name in _THREAD_LIMITS.split() if name not in os.environ} | {
+        "PYTHONHASHSEED": "0"
+    }
+    with _starting:
+        before, main = {name: os.environ.get(name) for name in wanted}, sys.modules["__main__"]
+        os.environ.update(wanted)
+        sys.modules["__main__"] = ModuleType("__main__")
+        # Until it leads its own group, a worker would get the terminal's Ctrl-C.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = main
+            for name, value in before.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class Worker:
+    """It starts at once, and loads the job when it is briefed."""
+
+    def __init__(self, memory: int | None) -> None:
+        self._memory = memory
+        context = multiprocess.get_context("spawn")
+        ours, theirs = context.Pipe()
+        lifeline, self._lifeline = context.Pipe(duplex=False)
+        self._process = context.Process(target=child.main, args=(theirs, lifeline), name="mrtree-worker")
+        with _as_a_worker_needs():
+            self._process.start()
+        self.wire = SupervisorEnd(socket.socket(fileno=os.dup(ours.fileno())))
+        for connection in ours, theirs, lifeline:
+            connection.close()
+        self.orders: dict[int, Order] = {}
+        self.starting: set[int] = set()  # the orders that have calls yet to start
+        self.used = self.ready = self.gone = False
+        self.slot = 0
+        self._scratch: str | None = None
+        self._cursor = link.Cursor()
+        self._seen: tuple[tuple[int, int], float] | None = None  # a call, and since when it has been running
+        self._next_look = self._next_weighing = 0.0
+
+    def brief(self, briefing: Briefing, slot: int, scratch: str) -> None:
+        os.mkdir(scratch)
+        self.slot, self._scratch = slot, scratch
+        for name in "prints", "stack":
+            open(f"{scratch}/{name}", "xb").close()
+        with open(f"{scratch}/cursor", "x+b", buffering=0) as file:
+            file.write(bytes(link.CURSOR_BYTES))  # or a full disk would be SIGBUS
+            self._cursor = link.Cursor(mmap.mmap(file.fileno(), link.CURSOR_BYTES))
+        self._cursor.slots[link.TASK] = link.NO_TASK
+        self.wire.send((briefing, slot, scratch))
+
+    def give(self, order: Order) -> None:
+        self.orders[order.id] = order
+        self.starting.add(order.id)
+        self.used |= isinstance(order, Assignment)
+        self.wire.send(order)
+
+    @property
+    def position(self) -> dict[int, int]:
+        id = self._cursor.slots[link.TASK]
+        return {id: self._cursor.position} if id in self.orders else {}
+
+    def receive(self) -> list[Message]:
+        received: list[Message] = self.wire.receive()
+        for message in received:
+            if isinstance(message, messages.Done):
+                del self.orders[message.id]
+            if isinstance(message, messages.Done | messages.Dispatched):
+                self.starting.discard(message.id)
+            elif isinstance(message, messages.Ready):
+                self.ready = True
+        return received
+
+    def watch(self) -> list[Message]:
+        """Stop it if it is past a limit. If it is dead, its last messages, down to `Gone`."""
+        now = time.monotonic()
+        if now < self._next_look and not self.wire.ended:
+            return []
+        self._next_look = now + 0.02
+        if self.wire.ended:
+            self._process.join(0.5)
+        # A child that it forked may keep the pipe open, so only the exit code tells.
+        if (code := self._process.exitcode) is not None:
+            return self._bury(Cause(_describe(code)))
+        if self.wire.ended:
+            return self._bury(Cause("closed the worker's pipe"))
+        if self._memory and now > self._next_weighing:
+            from mrtree.engines.memory import anonymous_memory
+
+            used = anonymous_memory(self._process.pid)
+            self._next_weighing = now + 20 * (time.monotonic() - now)
+            if used > self._memory:
+                return self._bury(Cause(f"used more than --memory {text.size(self._memory)}"))
+        return self._watch_time(now)
+
+    def _watch_time(self, now: float) -> list[Message]:
+        slots = self._cursor.slots
+        order = self.orders.get(slots[link.TASK])
+        if isinstance(order, Assignment) and order.timeout and slots[link.PHASE] == link.CALLING:
+            call = order.id, self._cursor.position
+            if not self._seen or self._seen[0] != call:
+                self._seen = call, now
+            elif now - self._seen[1] > order.timeout:
+                return self._bury(timed_out(order.timeout), overdue=call)
+        else:
+            self._seen = None
+        if (deadline := slots[link.DEADLINE]) and now > deadline / 1e9 + _GRACE:
+            timeouts = [it.timeout or 0 for it in self.orders.values() if isinstance(it, Assignment)]
+            return self._bury(timed_out(max(timeouts, default=0)), stuck=True)
+        return []
+
+    def _bury(
+        self, cause: Cause, overdue: tuple[int, int] | None = None, stuck: bool = False
+    ) -> list[Message]:
+        self._kill()
+        last: list[Message] = []
+        while more := self.receive():
+            last += more
+        prints, stack = self._read("prints"), users_stack(self._read("stack").decode(errors="replace"))
+        cause = cause._replace(detail=stack, sort=cause.sort or cause.error)
+        if not self.ready or self._cursor.slots[link.PHASE] == link.SETTING_UP:
+            doing = "in setup or shared" if self.ready else "while loading the job"
+            detail = stack or prints.decode(errors="replace")[-2000:]
+            last.append(
+                messages.Fatal(MrtreeError(f"a worker stopped {doing}: {cause.error}\n{detail}".rstrip()))
+            )
+        for id, order in self.orders.items():
+            if prints:
+                last.append(messages.Printed(id, prints))
+                prints = b""
+            last.append(messages.Died(id, self._death(order, cause, overdue, stuck)))
+        self.close()
+        return [*last, messages.Gone()]
+
+    def _death(self, order: Order, cause: Cause, overdue: tuple[int, int] | None, stuck: bool) -> Death:
+        if (
+            isinstance(order, Assignment) and order.concurrency
+        ):  # the coordinator knows its calls by their permits
+            return Death(None if overdue else cause, timed_out=stuck and order.alone)
+        cursor = self._cursor
+        phase, position = cursor.slots[link.PHASE], cursor.position
+        if cursor.slots[link.TASK] != order.id or stuck or overdue not in (None, (order.id, position)):
+            return Death(None)  # it had not begun, or had just moved on
+        if not (isinstance(order, Assignment) and isinstance(order.task, Map)):
+            return Death(cause, timed_out=overdue is not None, key=cursor.key)
+        calls = (position,) if phase == link.CALLING else ()
+        return Death(cause, calls, position if phase == link.READING else None, bool(overdue and calls))
+
+    def _read(self, name: str) -> bytes:
+        with suppress(OSError), open(f"{self._scratch}/{name}", "r+b") as file:
+            return child.take_prints(file.fileno())
+        return b""
+
+    def _kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()  # it may have no group yet
+        self._process.join()
+
+    def stop(self) -> None:
+        """Does not wait."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        if self.gone:
+            return
+        self.gone = True
+        self._kill()
+        self._process.close()
+        self._lifeline.close()
+        self.wire.socket.close()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _describe(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    with suppress(ValueError):
+        return f"killed by {signal.Signals(-code).name}"
+    return f"killed by signal {-code}"

@@ -1,0 +1,173 @@
+"""What the coordinator and a worker say to each other. A worker's messages arrive in the order it sent them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from mrtree.blocks.encoding import Run
+    from mrtree.inputs.code import Sources
+    from mrtree.inputs.items import Items
+    from mrtree.options import Options
+    from mrtree.planning.permits import Request
+    from mrtree.planning.stages import Recipe
+    from mrtree.planning.work import Death, Map, Merge, Miss, Piece
+
+# To a worker
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """The first message."""
+
+    recipe: Recipe
+    options: Options
+    sources: Sources
+    folder: str  # the working folder
+    path: list[str]  # `sys.path`
+    store: str | None  # None if the worker may not open it, and must ask for what it needs
+    run_id: str
+    epoch: str
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A `Map` or a `Merge`, with what the scheduler does not know of it."""
+
+    id: int  # unique in the run
+    task: Map | Merge
+    stage: int
+    timeout: float | None
+    concurrency: int | None = None  # if this is a Map whose calls run side by side
+    items: Items | None = None
+    eras: tuple[bytes, ...] = ()  # of the function: see `store.ledger.Ledger`
+    recall: bool = False  # whether to look each call up first
+    shared: str | None = None  # the file that holds what `shared` made
+    for_stage: bool = False  # whether a later stage reads this one's result
+
+    @property
+    def alone(self) -> bool:
+        return self.task.alone
+
+
+@dataclass(frozen=True)
+class Errand:
+    """A function of mrtree's own, to be called in a worker."""
+
+    id: int
+    function: Callable[[Any], Any]
+    argument: Any
+
+
+Order = Assignment | Errand
+
+
+class Reply(NamedTuple):
+    ticket: int
+    value: Any
+
+
+# From a worker
+
+
+class Ready(NamedTuple):
+    """It has loaded the job."""
+
+
+class Put(NamedTuple):
+    address: bytes
+    data: bytes
+    needs: Sequence[bytes] = ()
+
+
+class Fetch(NamedTuple):
+    addresses: Sequence[bytes]
+
+
+class Count(NamedTuple):
+    name: str
+    amount: int
+
+
+class Ask(NamedTuple):
+    """Answered by a `Reply`."""
+
+    ticket: int
+    question: Fetch | Count | Request
+
+
+class Release(NamedTuple):
+    ticket: int  # of a permit
+
+
+class Succeeded(NamedTuple):
+    """A call has, though its piece may be long in coming."""
+
+
+class Mapped(NamedTuple):
+    id: int
+    piece: Piece
+
+
+class Missed(NamedTuple):
+    id: int
+    miss: Miss
+
+
+class Printed(NamedTuple):
+    id: int
+    text: bytes
+
+
+class Dispatched(NamedTuple):
+    """The task has no more calls to start, so the worker can take another."""
+
+    id: int
+
+
+class Done(NamedTuple):
+    """The end of a `Map`, a `Merge` or an `Errand`."""
+
+    id: int
+    seconds: float = 0.0
+    slowest: Sequence[tuple[float, int | str]] = ()  # (seconds, a position or a merge's key)
+    run: Run = ()
+    misses: Sequence[Miss] = ()
+    value: Any = None
+
+
+class Fatal(NamedTuple):
+    """The job cannot go on."""
+
+    error: Exception
+
+
+# From an engine, about a worker
+
+
+class Died(NamedTuple):
+    id: int
+    death: Death
+
+
+class Gone(NamedTuple):
+    """Follows the `Died` of each of its tasks."""
+
+
+Message = (
+    Ready
+    | Put
+    | Ask
+    | Release
+    | Succeeded
+    | Mapped
+    | Missed
+    | Printed
+    | Dispatched
+    | Done
+    | Fatal
+    | Died
+    | Gone
+)

@@ -1,0 +1,83 @@
+"""Checking what a call gave, before any of it joins what other calls gave.
+
+Checks run over whole columns, in C. Only when one fails is the guilty pair looked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
+from operator import countOf, itemgetter
+from typing import Any
+
+from mrtree.blocks import keys as key_order
+from mrtree.blocks.encoding import Blocks, checked_size
+from mrtree.blocks.tables import Pairs
+from mrtree.errors import CallError
+from mrtree.tasks.blame import explain
+from mrtree.text import brief_repr
+
+CHUNK = 2048
+
+_NUMBERS = {int, float, bool, type(None)}
+_first, _second = itemgetter(0), itemgetter(1)
+_RULE = "a mapper returns or yields (key, value) pairs, or returns a mapping or None"
+
+
+def checked(pairs: list[Any], blocks: Blocks) -> Pairs:
+    if countOf(map(type, pairs), tuple) != len(pairs) or countOf(map(len, pairs), 2) != len(pairs):
+        for pair in pairs:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise CallError(f"{_RULE}; this one gave {brief_repr(pair)} as a pair")
+    return checked_columns(list(map(_first, pairs)), list(map(_second, pairs)), blocks)
+
+
+def checked_columns(keys: Collection[Any], values: Collection[Any], blocks: Blocks) -> Pairs:
+    if not keys:
+        return Pairs((), (), True, 0, 0)
+    if not key_order.all_plain(keys):
+        keys = list(map(key_order.plain, keys))
+    kind = type(next(iter(values)))
+    kinds = {kind} if countOf(map(type, values), kind) == len(values) else set(map(type, values))
+    if kinds <= _NUMBERS:
+        size = 0
+    elif kinds in ({str}, {bytes}):
+        size = sum(map(len, values)) + 8 * len(values)
+    else:
+        size = 2 * stored_size(list(values), blocks) + 64 * len(values)  # objects outweigh their pickles
+    return Pairs(keys, values, kinds == {int}, _key_bytes(next(iter(keys))), size)
+
+
+def stored_size(values: list[Any], blocks: Blocks) -> int:
+    try:
+        return checked_size(values, blocks)
+    except Exception as error:
+        raise CallError(f"a value cannot be pickled: {explain(error, detailed=False).error}") from None
+
+
+def _key_bytes(key: Any) -> int:
+    if type(key) is tuple:
+        return sum(56 + _key_bytes(part) for part in key)
+    return max(len(key) - 24, 0) if type(key) in (str, bytes) else 0
+
+
+def chunks(result: Any, blocks: Blocks) -> Iterator[Pairs]:
+    """All that a call returned, checked. The user's code may run, and raise, as this is iterated."""
+    if result is None:
+        return
+    if isinstance(result, dict) and len(result) <= 16 * CHUNK:
+        # Copied, since a mapper may well return the same dict again, refilled.
+        yield checked_columns(list(result), list(result.values()), blocks)
+        return
+    if isinstance(result, Mapping):
+        result = result.items()
+    elif isinstance(result, str | bytes) or not isinstance(result, Iterable):
+        raise CallError(f"{_RULE}; this one returned {type(result).__name__} {brief_repr(result)}")
+    elif (
+        type(result) is tuple and len(result) == 2 and not all(isinstance(it, tuple | list) for it in result)
+    ):
+        raise CallError(f"{_RULE}; this one returned a single pair. Yield it, or return it in a list")
+    rest, size = iter(result), 64
+    while pairs := list(islice(rest, size)):
+        yield (chunk := checked(pairs, blocks))
+        size = max(1, min(4 * CHUNK, 8 * size, size * (2 << 20) // chunk.weight))

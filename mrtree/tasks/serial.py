@@ -1,0 +1,164 @@
+"""Making a task's calls one by one. This is the hot loop: a job may make millions of calls a second.
+
+A quick call with few pairs only adds them to a list, and notes where they end. That list is checked and folded
+in bulk. Any other call is settled by itself, after the list.
+"""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, pairwise
+from time import perf_counter
+from types import GeneratorType
+from typing import Any
+
+from mrtree.errors import CallError
+from mrtree.planning.permits import Request
+from mrtree.tasks.collecting import Outcome
+from mrtree.tasks.feeding import Section
+from mrtree.tasks.link import BASE, CALLING, IDLE, OFFSET, PHASE, READING
+from mrtree.tasks.mapping import Mapping, verify
+from mrtree.tasks.memos import SLOW, Recalled
+from mrtree.tasks.messages import Release
+from mrtree.tasks.pairs import CHUNK, checked
+
+_WARY_CALLS = 48  # after a slow line or record, so many more are expected to be slow
+_BULK_BYTES = 1 << 20
+
+
+class SerialMapping(Mapping):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._slots = self.link.cursor.slots
+        self._pairs: list[Any] = []
+        self._offsets: list[int] = []  # of the calls that gave them
+        self._ends: list[int] = []
+        self._base = 0
+        self._bulk = 4  # pairs, which grows unless they prove heavy
+        self._wary = 1  # how many calls are still to be settled one by one
+
+    def show_reading(self, position: int) -> None:
+        self._slots[PHASE], self._slots[BASE], self._slots[OFFSET] = IDLE, position, 0
+        self._slots[PHASE] = READING
+
+    def call_all(self, section: Section, calls: Iterable[tuple[int, Any]]) -> int | None:
+        base, slots, function = section.base, self._slots, self.function
+        if base != self._base:
+            self.catch_up()
+            self._base = base
+        if self.order.recall:
+            function = self._unless_recalled
+        if self.stage.policy.rate:
+            calls = self._paced(calls, self.stage.policy.rate)
+        pairs, files, clock, due = self._pairs, self.stage.each == "file", perf_counter, self.due
+        extend, note_offset, note_end = pairs.extend, self._offsets.append, self._ends.append
+        limit = 0 if self._wary else self._bulk
+        digest = None
+        slots[PHASE], slots[BASE], slots[OFFSET] = IDLE, base, section.start - base
+        slots[PHASE] = CALLING
+        then = clock()
+        for offset, argument in calls:
+            slots[OFFSET] = offset
+            if not limit:
+                digest = self._digest(base + offset, argument)
+            try:
+                result = function(argument)
+                kind = type(result)
+                if kind is GeneratorType:
+                    extend(islice(result, limit))  # if that was not all, the list is now too long to go on
+                elif (kind is list or kind is dict) and len(result) < limit:
+                    extend(result if kind is list else result.items())
+                    result, kind = None, GeneratorType
+                if (kind is GeneratorType or result is None) and (end := len(pairs)) < limit:
+                    now = clock()
+                    if now - then < SLOW and now < due:
+                        if files:
+                            verify(argument)
+                        note_offset(offset)
+                        note_end(end)
+                        then = now
+                        continue
+                early = self._take_back()
+                outcome = result.outcome if kind is Recalled else self._outcome(argument, early, result)
+            except BaseException as error:
+                slots[PHASE] = IDLE
+                self._take_back()
+                cause = self.cause(error)
+                self.catch_up()
+                self.fail(base + offset, cause)
+            else:
+                slots[PHASE] = IDLE
+                self._settle(base + offset, outcome, clock() - then, digest)
+            if clock() > due:
+                if not section.stream:
+                    return base + offset + self.step
+                self.cut(base + offset + self.step)
+            digest, due, limit = None, self.due, 0 if self._wary else self._bulk
+            slots[PHASE] = CALLING
+            then = clock()
+        slots[PHASE] = IDLE
+        return None
+
+    def _digest(self, position: int, argument: Any) -> bytes | None:
+        wanted = self.memos.by_argument and type(argument) is not Recalled
+        return self.memos.digest(position, argument) if wanted else None
+
+    def _unless_recalled(self, argument: Any) -> Any:
+        return argument if type(argument) is Recalled else self.function(argument)
+
+    def _paced(self, calls: Iterable[tuple[int, Any]], rate: float) -> Iterator[tuple[int, Any]]:
+        for offset, argument in calls:
+            if type(argument) is not Recalled:
+                self._slots[PHASE], self._slots[OFFSET] = IDLE, offset
+                ticket, grant = self.link.ask(Request("calls", None, (("calls", 1 / rate),)))
+                self.link.send(Release(ticket))
+                time.sleep(grant.wait)
+                self._slots[PHASE] = CALLING
+            yield offset, argument
+
+    def _take_back(self) -> list[Any]:
+        """The pairs that the current call has added."""
+        start = self._ends[-1] if self._ends else 0
+        early = self._pairs[start:]
+        del self._pairs[start:]
+        return early
+
+    def _outcome(self, argument: Any, early: list[Any], result: Any) -> Outcome:
+        return self.outcome(argument, chain(early, result or ()) if early else result)
+
+    def _settle(self, position: int, outcome: Outcome, seconds: float, digest: bytes | None) -> None:
+        self._wary = max(self._wary - 1, 0)
+        if (seconds > SLOW or self.stage.costly) and not outcome.stored_at:
+            self.collector.took(seconds, position)
+            if not self.memos.by_argument:
+                digest = self.memos.digest(position, None)
+            if digest:
+                outcome = self.memos.store(digest, position, outcome, self.call)
+            self._wary = _WARY_CALLS if self.memos.by_argument or self.stage.costly else 0
+            gc.collect(0)  # see `engines.child`: one slow call may have left much behind
+        self.catch_up()
+        self.collector.accept(position, position + self.step, outcome)
+        for pairs in outcome.pairs[:1]:
+            self._bulk = max(
+                2, min(4 * self._bulk, CHUNK, _BULK_BYTES * len(pairs.keys) // (pairs.weight or 1))
+            )
+
+    def catch_up(self) -> None:
+        if not self._ends:
+            return
+        self._slots[PHASE] = IDLE
+        try:
+            bulk = checked(self._pairs, self.link)
+        except CallError:
+            for offset, (start, end) in zip(self._offsets, pairwise([0, *self._ends]), strict=True):
+                try:
+                    self.collector.add(checked(self._pairs[start:end], self.link), 1)
+                except CallError as error:
+                    self.fail(self._base + offset, self.cause(error))
+        else:
+            self.collector.add(bulk, len(self._ends))
+        self._pairs.clear()
+        self._offsets.clear()
+        self._ends.clear()
