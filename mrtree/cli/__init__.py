@@ -1,0 +1,10 @@
+"""The command line. `app` lists the commands; each is a function in one of the other modules.
+
+Every spawned worker imports the `mrtree` script again, and so this module: it must import nothing.
+"""
+
+
+def main() -> None:
+    from mrtree.cli.app import app
+
+    app(prog_name="mrtree")

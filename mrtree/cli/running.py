@@ -1,0 +1,133 @@
+"""`run` and `resume`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mrtree import display
+from mrtree.cli.framework import explain
+from mrtree.cli.params import OPTIONS, JobId, takes, typed
+from mrtree.errors import MrtreeError, UsageError, exit_code
+
+if TYPE_CHECKING:
+    from mrtree.planning.events import View
+    from mrtree.planning.stages import Recipe
+
+_SHELL = ("map", "map_output", "combine", "reduce", "merge")
+
+
+@takes(*(name for name in OPTIONS if name != "keep_done"))
+def run(
+    job: Annotated[
+        str | None,
+        typer.Argument(metavar="JOB", help="job.py, job.py:name, pipeline.yaml, or a built-in job."),
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="INPUT...", help="Files, folders and globs, in order."),
+    ] = None,
+    *,
+    dry_run: bool,
+    progress: str | None,
+    quiet: bool,
+    **given: Any,
+) -> None:
+    """Run a job, and reuse all that is stored of it.
+
+    The built-in jobs are wordcount, extensions, duplicates, index, stats and summarize.
+
+    \b
+      mrtree run wordcount docs/ --top 20
+      mrtree run stats sales.csv --set by=region --set of=amount
+      mrtree run job.py logs/ --include '*.gz' -o report.csv
+      mrtree run --map 'sort {}' --merge 'sort -m {in}' parts/ -o sorted.txt
+    """
+    from mrtree.options import Options
+    from mrtree.runs import commands as runs
+
+    given = typed(given)
+    words = [*([] if job is None else [job]), *(inputs or ())]
+    with _view(progress, quiet, given.get("engine")) as view:
+        commands = {name: given.pop(name) for name in _SHELL if name in given}
+        recipe, sources = _recipe(words, commands, _settings(given.pop("set", ())))
+        options = Options.parse(given)
+        if dry_run:
+            from mrtree.display.dry_run import dry_run_lines
+            from mrtree.display.printing import print_lines
+            from mrtree.preview import preview
+
+            print_lines(dry_run_lines(preview(recipe, sources, options)))
+        else:
+            runs.start(recipe, sources, options, view)
+
+
+@takes(
+    *("output", "format", "top", "allow_incomplete", "retries", "timeout", "memory", "tolerate"),
+    *("workers", "concurrency", "rate", "engine", "address", "keep_done", "api_base", "token_budget"),
+    *("progress", "quiet", "state_dir"),
+)
+def resume(id: JobId, *, keep_done: bool, progress: str | None, quiet: bool, **given: Any) -> None:
+    """Finish a job: do what is missing or failed.
+
+    It keeps the job's manifest, options and working folder, and works from any folder. An option given here
+    replaces the saved one.
+    """
+    from mrtree.runs import commands as runs
+
+    given = typed(given)
+    with _view(progress, quiet, given.get("engine")) as view:
+        runs.resume(id, given, keep_done, view)
+
+
+def _settings(pairs: Sequence[str]) -> dict[str, str]:
+    settings: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not (name and equals):
+            raise UsageError(f"--set takes NAME=VALUE, not {pair!r}")
+        if name in settings:
+            raise UsageError(f"--set {name} is given twice")
+        settings[name] = value
+    return settings
+
+
+def _recipe(
+    words: list[str], commands: dict[str, str], settings: dict[str, str]
+) -> tuple["Recipe", list[str]]:
+    """The job, and the words that are its inputs."""
+    from mrtree.loading import recipe_for
+    from mrtree.planning.stages import Recipe
+
+    if commands and settings:
+        raise UsageError("--set is for a job's parameters; a shell job has none")
+    if commands:
+        return Recipe("shell", settings=commands), words
+    if not words:
+        raise UsageError("Name a job, or give --map or --merge. For example: mrtree run wordcount docs/")
+    return recipe_for(words[0], settings), words[1:]
+
+
+@contextmanager
+def _view(name: str | None, quiet: bool, engine: str | None) -> Iterator["View"]:
+    if name is None:
+        # An inline job shares the terminal: its prints and its debugger would tear the tree.
+        name = "tree" if display.is_terminal(sys.stderr) and engine != "inline" else "plain"
+    if name not in display.VIEWS:
+        raise UsageError(f"progress must be one of {', '.join(display.VIEWS)}, not {name!r}")
+    if quiet:
+        yield lambda event: None
+        return
+    try:
+        with display.open_view(name, sys.stderr) as view:
+            yield view
+    except (MrtreeError, OSError) as error:
+        if name != "json" or isinstance(error, BrokenPipeError):
+            raise
+        from mrtree.display.jsonl import emit
+
+        # Whoever reads the events can count on every line being one.
+        emit(sys.stderr, "error", message=explain(error), exit_code=exit_code(error))
+        raise typer.Exit(exit_code(error)) from None

@@ -1,0 +1,236 @@
+"""The loop that joins scheduler, engine and store.
+
+It decides nothing about the work, which the scheduler does, and looks into no block. It hands tasks to the
+engine while that has room, stores what workers send, answers their questions, and tells the journal.
+
+It is the store's only writer. A worker that sends faster than the store takes fills its pipe and waits.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from mrtree.errors import MrtreeError
+from mrtree.planning.permits import Grant, Holder, Permits
+from mrtree.planning.positions import items_touched
+from mrtree.planning.scheduler import Missed, Scheduler, Store
+from mrtree.planning.work import Death, Map, Merge
+from mrtree.store import addresses
+from mrtree.tasks import messages, session
+from mrtree.tasks.messages import Assignment, Errand, Message, Order, Reply
+
+if TYPE_CHECKING:
+    from mrtree.engines import Engine
+    from mrtree.runs.journal import Journal
+    from mrtree.runs.staging import StagePlan
+    from mrtree.store.database import Database
+
+_TICK = 0.2  # seconds between commits, and between frames
+_MOST_PENDING = 8 << 20
+
+
+class Coordinator:
+    def __init__(self, engine: Engine, database: Database, journal: Journal, scratch: str) -> None:
+        self._engine, self._database, self._journal, self._scratch = engine, database, journal, scratch
+        self._ids = count()
+        self._orders: dict[int, tuple[Order, float]] = {}  # with the time that each was given
+        self._errand_ends: dict[int, messages.Done | messages.Died] = {}
+        self._permits = Permits()
+        self._grants: list[tuple[Holder, Grant]] = []
+        self._counters: Counter[str] = Counter()
+        self._next_tick = 0.0
+        self._calls_stored = 0  # by this stage, in this run
+        self._urgent = False  # whether something that was paid for is not yet committed
+        self._plan: StagePlan | None = None
+        self._scheduler: Scheduler | None = None
+
+    def spread(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
+        """Like `map`, in the workers if there is enough to share."""
+        results: dict[int, Any] = {}
+        waiting = deque(enumerate(arguments))
+        given: dict[int, int] = {}
+        while waiting or given:
+            while waiting and len(arguments) > 2 and self._engine.has_room():
+                index, argument = waiting.popleft()
+                given[self._give(Errand(next(self._ids), function, argument))] = index
+            if not given and waiting and len(arguments) <= 2:
+                index, argument = waiting.popleft()
+                results[index] = function(argument)
+                continue
+            self._wait()
+            for id in given.keys() & self._errand_ends.keys():
+                index, end = given.pop(id), self._errand_ends.pop(id)
+                results[index] = end.value if isinstance(end, messages.Done) else function(arguments[index])
+        return [results[index] for index in range(len(arguments))]
+
+    def run_stage(self, plan: StagePlan, scheduler: Scheduler) -> None:
+        self._plan, self._scheduler, self._calls_stored = plan, scheduler, 0
+        recall, shared = plan.ledger.has_many_calls(), None
+        while True:
+            self._spread_news()
+            if scheduler.finished:
+                return
+            if hopeless := scheduler.hopeless:
+                raise self._journal.give_up(*hopeless)
+            while self._engine.has_room() and (task := scheduler.take(time.monotonic(), self._engine.size)):
+                if plan.stage.shared and isinstance(task, Map) and not shared:
+                    shared = self._share(plan.index)
+                self._give(self._assignment(plan, task, recall, shared))
+            self._spread_news()
+            self._wait(scheduler.wake_at if self._engine.has_room() else None)
+
+    def _assignment(self, plan: StagePlan, task: Map | Merge, recall: bool, shared: str | None) -> Assignment:
+        id, policy = next(self._ids), plan.stage.policy
+        if isinstance(task, Merge):
+            return Assignment(id, task, plan.index, policy.timeout, for_stage=plan.for_stage)
+        while not self._engine.has_room():  # `shared` may have taken long enough for that to change
+            self._wait()
+        if again := task.again and self._calls_stored > 0:
+            self._database.commit()
+        return Assignment(
+            id,
+            task,
+            plan.index,
+            policy.timeout,
+            concurrency=(policy.concurrency or self._engine.size) if plan.stage.waits else None,
+            items=plan.items.slice(*items_touched(task.start, task.stop)),
+            eras=tuple(era.map for era in plan.eras),
+            recall=recall or again,
+            shared=shared,
+        )
+
+    def _share(self, stage: int) -> str:
+        path = f"{self._scratch}/shared-{stage}"
+        id = self._give(Errand(next(self._ids), session.share, (stage, path)))
+        while id not in self._errand_ends:
+            self._wait()
+        if isinstance(end := self._errand_ends.pop(id), messages.Died):
+            raise MrtreeError(
+                f"shared failed: {end.death.cause.error if end.death.cause else 'its worker was lost'}"
+            )
+        return path
+
+    def _give(self, order: Order) -> int:
+        self._orders[order.id] = order, time.monotonic()
+        self._engine.submit(order)
+        return order.id
+
+    def _wait(self, until: float | None = None) -> None:
+        until = self._next_tick if until is None else min(until, self._next_tick)
+        self._engine.poll(self._handle, max(0.0, until - time.monotonic()))
+
+    def _handle(self, received: Sequence[tuple[int, Message]]) -> None:
+        for worker, message in received:
+            self._take(worker, message, time.monotonic())
+        self._spread_news()
+        # Where calls cost money, none starts until the one whose place it takes is safe.
+        if self._urgent and self._plan and self._plan.stage.costly:
+            self._commit()
+        grants, self._grants = self._grants, []
+        for (worker, ticket), grant in grants:
+            self._engine.reply(worker, Reply(ticket, grant))
+        if (now := time.monotonic()) >= self._next_tick:
+            self._next_tick = now + _TICK
+            self._journal.tick(self._whereabouts(), self._counters, self._engine.size)
+            self._database.release_dead_readers()
+            self._commit()
+        elif self._urgent or self._database.pending_bytes > _MOST_PENDING:
+            self._commit()
+
+    def _commit(self) -> None:
+        self._database.commit()
+        self._urgent = False
+
+    def _take(self, worker: int, message: Message, now: float) -> None:
+        match message:
+            case messages.Put(address, data, needs):
+                self._database.put(address, data, needs)
+                self._calls_stored += address.startswith(addresses.CALL)
+                if self._plan and not address.startswith(addresses.BLOCK):
+                    self._urgent |= (
+                        self._plan.stage.waits
+                        or self._plan.stage.costly
+                        or address.startswith(addresses.NOTE)
+                    )
+            case messages.Ask(ticket, messages.Fetch(wanted)):
+                self._engine.reply(worker, Reply(ticket, self._database.get_all(wanted)))
+            case messages.Ask(ticket, messages.Count(name, amount)):
+                self._counters[name] += amount
+                self._journal.record.counters = dict(self._counters)
+                self._engine.reply(worker, Reply(ticket, self._counters[name]))
+            case messages.Ask(ticket, request):
+                self._grants += self._permits.request((worker, ticket), request, now)  # type: ignore[arg-type]
+            case messages.Release(ticket):
+                self._grants += self._permits.release((worker, ticket), now)
+            case messages.Gone():
+                self._grants += self._permits.forget(worker, now)
+            case messages.Fatal(error):
+                raise error
+            case messages.Succeeded() if self._scheduler:
+                self._scheduler.succeeded()
+            case (
+                messages.Mapped(id)
+                | messages.Missed(id)
+                | messages.Printed(id)
+                | messages.Done(id)
+                | messages.Died(id)
+            ):
+                order, given = self._orders[id]
+                if isinstance(order, Assignment):
+                    self._report(order, message, now)
+                if isinstance(message, messages.Done | messages.Died):
+                    del self._orders[id]
+                    if isinstance(order, Errand):
+                        self._errand_ends[id] = message
+                    else:
+                        self._journal.task_ended(order.task, self._engine.slot(worker), now - given, message)
+
+    def _report(self, order: Assignment, message: Message, now: float) -> None:
+        assert self._scheduler and self._plan
+        scheduler, task = self._scheduler, order.task
+        match message:
+            case messages.Mapped(_, piece):
+                scheduler.mapped(task.id, self._plan.ledger.save_piece(piece))
+            case messages.Missed(_, miss):
+                scheduler.missed(task.id, miss, now)
+            case messages.Printed(_, text):
+                self._journal.printed(task.path, text)
+            case messages.Done(_, seconds) if isinstance(task, Map):
+                scheduler.ended(task.id, seconds)
+            case messages.Done(_, seconds, _, run, misses):
+                scheduler.merged(task.id, run, misses, seconds, now)
+            case messages.Died(_, death):
+                scheduler.died(task.id, self._with_calls(order, death), now)
+
+    def _with_calls(self, order: Assignment, death: Death) -> Death:
+        if not order.concurrency:
+            return death
+        calls = tuple(position for id, position in self._permits.calls() if id == order.id)
+        return Death(death.cause, calls, timed_out=death.timed_out and len(calls) == 1)
+
+    def _spread_news(self) -> None:
+        if not (self._scheduler and self._plan):
+            return
+        for news in self._scheduler.news():
+            if isinstance(news, Store):
+                self._plan.ledger.save_partial(*news)
+            elif isinstance(news, Missed):
+                self._journal.missed(*news)
+            else:
+                self._journal.changed(news)
+
+    def _whereabouts(self) -> list[tuple[str, int, int]]:
+        """For each running `Map`: its leaf, the position that it has reported up to, and the one it is at."""
+        positions = dict(sorted(self._permits.calls(), reverse=True)) | self._engine.positions()
+        found = []
+        for id, position in positions.items():
+            order = self._orders[id][0] if id in self._orders else None
+            if self._scheduler and isinstance(order, Assignment) and isinstance(order.task, Map):
+                reached = self._scheduler.reached(order.task.id)
+                if reached <= position < order.task.stop:
+                    found.append((order.task.path, reached, position))
+        return found

@@ -1,0 +1,83 @@
+"""All that a run does before it touches its store: load the job, list its inputs, and find its id."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mrtree.errors import UsageError
+from mrtree.inputs.manifest import Manifest, list_inputs
+from mrtree.loading import Loaded, load
+from mrtree.options import Options
+from mrtree.planning.stages import Recipe
+from mrtree.runs import endings, versions
+from mrtree.store.jobs import state_folder
+
+
+@dataclass(frozen=True)
+class Prepared:
+    loaded: Loaded
+    options: Options
+    manifest: Manifest
+    folder: str  # of the store; its name is the job's id
+    objects: Iterable[Any] | None = None  # a library call's, in place of a manifest
+
+    @property
+    def id(self) -> str:
+        return os.path.basename(self.folder)
+
+
+def load_job(recipe: Recipe, options: Options) -> Loaded:
+    if options.engine == "inline" and options.timeout:
+        raise UsageError("--timeout needs a worker to stop, so it cannot go with --engine inline")
+    with muted() if recipe.kind == "file" and options.engine != "inline" else nullcontext():
+        loaded = load(recipe, options)
+    if options.checksum and loaded.program.stages[0].each in ("value", "object"):
+        raise UsageError("--checksum is for files, and this job maps none")
+    return loaded
+
+
+def output_of(loaded: Loaded, options: Options) -> str | None:
+    """The file that the answer goes to."""
+    output = options.output or loaded.program.output
+    return None if output == "-" else output
+
+
+def prepare(loaded: Loaded, inputs: Sequence[str], options: Options) -> Prepared:
+    program, state = loaded.program, os.fspath(state_folder(options.state_dir))
+    if program.inputs and (inputs or options.manifest):
+        raise UsageError("this job names its own inputs, so it takes no INPUT and no --manifest")
+    output = output_of(loaded, options)
+    never = [state, *map(os.path.abspath, (output, endings.missing_file(output)) if output else ())]
+    manifest = list_inputs(program.inputs or inputs, options, each=program.stages[0].each, never=never)
+    id = versions.job_id(loaded.recipe, manifest.sources, options)
+    if limit := options.limit:
+        roots = [root for root in manifest.roots if root[0] < limit]
+        manifest = replace(manifest, names=manifest.names[:limit], roots=roots)
+    return Prepared(loaded, options, manifest, os.path.join(state, id))
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """What a job file prints as it is imported must reach neither the output nor a quiet run's stderr."""
+
+    def flush() -> None:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+
+    flush()
+    saved = {fd: os.dup(fd) for fd in (1, 2)}
+    with open(os.devnull, "wb") as null:
+        for fd in saved:
+            os.dup2(null.fileno(), fd)
+    try:
+        yield
+    finally:
+        flush()
+        for fd, original in saved.items():
+            os.dup2(original, fd)
+            os.close(original)
