@@ -60,17 +60,22 @@ def live_frame(progress: Progress, now: float, width: int, height: int, least: i
 
 def final_frame(progress: Progress, end: RunEnded, width: int) -> list[Line]:
     """What stays on the screen: a line for each stage, and the summary, which may wrap."""
-    stages = list(progress.stages.values())
-    names = max((width_of([(printable(stage.start.name), "")]) for stage in stages), default=0)
-    lines = [crop(_stage_line(stage, min(names, width // 4), _bar_width(width)), width) for stage in stages]
+    lines = stage_lines(list(progress.stages.values()), width)
     summary = wording.summary(end, progress.listed)
     lines.append([(end.id, "bold"), (f" {end.state}", JOB_STYLES[end.state]), (f": {summary}", "")])
     return lines + [[(remark, "")] for remark in wording.remarks(end, progress.counters)]
 
 
-def tree_lines(stage: StageProgress, width: int, room: int, spinner: str = "●") -> list[Line]:
+def stage_lines(stages: Sequence[StageProgress], width: int) -> list[Line]:
+    names = max((width_of([(printable(stage.start.name), "")]) for stage in stages), default=0)
+    return [crop(_stage_line(stage, min(names, width // 4), _bar_width(width)), width) for stage in stages]
+
+
+def tree_lines(
+    stage: StageProgress, width: int, room: int, spinner: str = "●", *, unfold: bool = False
+) -> list[Line]:
     """A row's columns are the shard, a bar, a count and a note."""
-    rows = outline(stage, room)
+    rows = outline(stage, room, unfold)
     # The columns are as wide as this tree usually needs, so that they keep still as rows come and go.
     usual = 6 * len(stage.shards) + 1
     needed = max(len(lead) + 2 + len(_name(row)) for lead, row in rows)

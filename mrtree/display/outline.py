@@ -41,9 +41,10 @@ class Fold:
 Row = tuple[str, Node | Fold]  # the lines that lead to it, and what it shows
 
 
-def outline(stage: StageProgress, room: int) -> list[Row]:
-    """At most `room` rows, and at least the root's."""
-    wanted = list(islice(_by_interest(stage, room), room))
+def outline(stage: StageProgress, room: int, unfold: bool = False) -> list[Row]:
+    """At most `room` rows, and at least the root's. To `unfold` spends spare rows on the root's children."""
+    rest = (stage.node(child.path) for child in stage.root.shard.children[: room if unfold else 0])
+    wanted = list(dict.fromkeys(chain(islice(_by_interest(stage, room), room), rest)))
 
     def rows(opened: int) -> list[Row]:
         below: defaultdict[Node | None, list[int]] = defaultdict(list)

@@ -9,10 +9,14 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from mrtree.planning import events
 from mrtree.planning.events import ShardChanged, ShardState
 from mrtree.planning.tree import Shard
+
+if TYPE_CHECKING:
+    from mrtree.insight.stored import StoredTree
 
 STATES: tuple[ShardState, ...] = ("waiting", "mapping", "reducing", "done", "failed")
 RUNNING = ("mapping", "reducing")
@@ -191,6 +195,15 @@ class Progress:
                 self.stages[event.stage] = StageProgress(event)
             case events.Counted():
                 self.counters = event.counters
+
+
+def replayed(tree: StoredTree) -> StageProgress:
+    """A stage as its records have it."""
+    about = tree.stage
+    stage = StageProgress(events.StageStarted(tree.index, about.name, tree.root, about.unit, about.total, 0))
+    for it in reversed(tree.records.values()):  # children first
+        stage.change(ShardChanged(it.stage, it.path, it.state, it.done, it.reused, it.failures, it.seconds))
+    return stage
 
 
 def level_widths(root: Shard) -> list[int]:

@@ -17,6 +17,16 @@ def amount(stage: StageProgress) -> str:
     return f"{stage.whole(stage.root.done):,} of {count(stage.start.total, stage.start.unit)}"
 
 
+def share(done: int, total: int, unit: str) -> str:
+    return count(total, unit) if done == total else f"{done:,} of {count(total, unit)}"
+
+
+def aside(numbers: Mapping[str, int]) -> str:
+    """` (3 reused, 1 failed)`, without the zeros."""
+    said = ", ".join(f"{number:,} {what}" for what, number in numbers.items() if number)
+    return f" ({said})" if said else ""
+
+
 def pace(stage: StageProgress, now: float) -> list[str]:
     """The rate and the time left, as far as they are known."""
     if stage.mapped:
@@ -50,8 +60,7 @@ def counters(values: Mapping[str, int]) -> list[str]:
 def summary(end: RunEnded, listed: Listed | None) -> str:
     """What follows the job's id and state in the last line of a run."""
     asides = {"reused": end.reused, "failed": end.failed, "hidden skipped": listed.hidden if listed else 0}
-    aside = ", ".join(f"{number:,} {what}" for what, number in asides.items() if number)
-    parts = [count(end.inputs, "input") + (f" ({aside})" if aside else "")]
+    parts = [count(end.inputs, "input") + aside(asides)]
     if end.rows is not None:
         parts += [count(end.rows, "row"), f"depth {end.depth}"]
     return ", ".join([*parts, duration(end.seconds)])
