@@ -18,6 +18,7 @@ import multiprocess
 
 from mrtree import text
 from mrtree.engines import child
+from mrtree.engines.pool import Hired
 from mrtree.engines.wire import SupervisorEnd
 from mrtree.errors import MrtreeError
 from mrtree.planning.work import Cause, Death, Map
@@ -57,10 +58,11 @@ def _as_a_worker_needs() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class Worker:
+class Worker(Hired):
     """It starts at once, and loads the job when it is briefed."""
 
     def __init__(self, memory: int | None) -> None:
+        super().__init__()
         self._memory = memory
         context = multiprocess.get_context("spawn")
         ours, theirs = context.Pipe()
@@ -71,10 +73,7 @@ class Worker:
         self.wire = SupervisorEnd(socket.socket(fileno=os.dup(ours.fileno())))
         for connection in ours, theirs, lifeline:
             connection.close()
-        self.orders: dict[int, Order] = {}
-        self.starting: set[int] = set()  # the orders that have calls yet to start
-        self.used = self.ready = self.gone = False
-        self.slot = 0
+        self.ready = self.gone = False
         self._scratch: str | None = None
         self._cursor = link.Cursor()
         self._seen: tuple[tuple[int, int], float] | None = None  # a call, and since when it has been running
@@ -92,9 +91,7 @@ class Worker:
         self.wire.send((briefing, slot, scratch))
 
     def give(self, order: Order) -> None:
-        self.orders[order.id] = order
-        self.starting.add(order.id)
-        self.used |= isinstance(order, Assignment)
+        super().give(order)
         self.wire.send(order)
 
     @property
@@ -105,12 +102,8 @@ class Worker:
     def receive(self) -> list[Message]:
         received: list[Message] = self.wire.receive()
         for message in received:
-            if isinstance(message, messages.Done):
-                del self.orders[message.id]
-            if isinstance(message, messages.Done | messages.Dispatched):
-                self.starting.discard(message.id)
-            elif isinstance(message, messages.Ready):
-                self.ready = True
+            self.note(message)
+            self.ready |= isinstance(message, messages.Ready)
         return received
 
     def watch(self) -> list[Message]:
