@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from xxhash import xxh3_128
@@ -52,6 +54,15 @@ class Held:
         return sum(part[1] if type(part) is tuple else len(part) for part in self.parts)
 
 
+def is_being_imported(module: object) -> bool:
+    return type(module) is ModuleType and getattr(vars(module).get("__spec__"), "_initializing", False)
+
+
+def _can_be_imported(cls: type) -> bool:
+    module = None if cls.__module__ == "__main__" else sys.modules.get(cls.__module__)
+    return module is not None and not is_being_imported(module) and "<locals>" not in cls.__qualname__
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file: Any) -> None:
         super().__init__(file, PROTOCOL)
@@ -63,10 +74,10 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, Held):
             self.holds += [part[0] for part in obj.parts if type(part) is tuple]
             return type(obj), (obj.parts,)
-        if isinstance(obj, type) and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
-            import cloudpickle  # no other process can import such a class
+        if isinstance(obj, type) and not _can_be_imported(obj):
+            from mrtree.blocks.portable import dumps_class
 
-            return pickle.loads, (cloudpickle.dumps(obj),)
+            return pickle.loads, (dumps_class(obj),)
         return NotImplemented
 
 

@@ -147,7 +147,8 @@ class Recipe:
     shell                                               map, map_output, combine, reduce, merge
     pickle     a name for the job
 
-    A pickle's `payload` is a `Job`, or a function from `Options` to a `Program`. It may refer to `modules`.
+    A pickle's `payload` is a `Job`, or a function from `Options` to a `Program`. It may refer to `modules`,
+    and `version` stands for it in fingerprints.
     """
 
     kind: str
@@ -155,3 +156,4 @@ class Recipe:
     settings: Mapping[str, str] = field(default_factory=dict)
     payload: bytes = b""
     modules: tuple[str, ...] = ()
+    version: bytes = b""

@@ -35,6 +35,8 @@ def incomplete(
 ) -> str:
     failures = [failure for failure in all_failures if not failure.tolerated]
     lines = [f"{_what_failed(record, failures)} {_what_was_written(options, output)}"]
+    if record.kind == "pickle" and not options.name:
+        lines = [f"{count(len(failures), 'call')} failed. To keep the rest for the next try, pass a name."]
     rows = [(it.shard, shorten(printable(it.place), 200), printable(it.error)) for it in failures[:_LISTED]]
     widths = [min(max(len(row[column]) for row in rows), 48) for column in (0, 1)]
     lines += [f"  {shard:{widths[0]}}  {place:{widths[1]}}  {error}" for shard, place, error in rows]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from mrtree.blocks.writing import RunWriter
+from mrtree.errors import UsageError
 from mrtree.inputs.items import Items, ListedItems, StoredItems
 from mrtree.inputs.manifest import Manifest
 from mrtree.inputs.survey import Examining, Spread, survey
@@ -84,8 +86,11 @@ def object_items(objects: Iterable[Any], database: Database) -> StoredItems:
     while some := list(islice(rest, _OBJECTS)):
         first = len(runs) * _OBJECTS
         writer = RunWriter(StoredBlocks(database), keyed=False)
-        writer.add(list(range(first, first + len(some))), some)
-        runs.append((str(first), writer.finish()))
+        try:
+            writer.add(list(range(first, first + len(some))), some)
+            runs.append((str(first), writer.finish()))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise UsageError(f"an item cannot be pickled: {error}") from None
         if database.pending_bytes > 8 << 20:
             database.commit()
     return StoredItems.of("object", runs)

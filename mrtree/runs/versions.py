@@ -35,7 +35,7 @@ def grounds(loaded: Loaded) -> dict[str, str]:
         for name, (_, source) in loaded.sources.items()
     }
     if recipe.kind == "pickle":
-        found["the job"] = recipe.payload
+        found["the job"] = recipe.version
     elif recipe.kind in ("builtin", "pipeline"):
         path = (
             sys.modules[f"mrtree.jobs.{recipe.target}"].__file__

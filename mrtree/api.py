@@ -1,0 +1,173 @@
+"""mrtree as a library. A call is a run like the command line's, of a job that is sent to workers as a pickle."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial, reduce
+from itertools import accumulate, chain, islice
+from typing import Any, TypeVar
+
+from mrtree import display, engines
+from mrtree.blocks import portable
+from mrtree.errors import Incomplete, UsageError
+from mrtree.inputs.manifest import Manifest
+from mrtree.job import Job, Pairs, compile_job
+from mrtree.options import Options
+from mrtree.planning.events import View
+from mrtree.planning.stages import Program, Recipe
+from mrtree.result import Result
+from mrtree.runs import delivering, endings, preparing, versions
+from mrtree.runs.execution import execute
+from mrtree.store.jobs import state_folder
+
+__all__ = ["Result", "mapreduce", "run", "scan"]
+
+T = TypeVar("T")
+K = TypeVar("K")
+R = TypeVar("R")
+
+StrPath = str | os.PathLike[str]
+Build = Job[Any, Any] | Callable[[Options], Program]
+
+_FOR_FILES = "manifest null root include exclude hidden allow_empty each encoding delimiter split_size"
+_NOT_FOR_SCAN = "output format top tolerate allow_incomplete"
+_SCAN_PARTS = 256
+
+
+def run(job: Job[K, R], inputs: StrPath | Iterable[StrPath] = (), **options: Any) -> Result[K, R]:
+    """Run a job on files, folders and globs.
+
+    The options are the command line's, as in `workers=4` or `allow_incomplete=True`. The store is temporary
+    unless `name` is given. Raises `Incomplete` if inputs fail.
+    """
+    if not isinstance(job, Job):
+        raise UsageError(f"run takes a Job, not {job!r}")
+    return run_program(job, [inputs] if isinstance(inputs, str | os.PathLike) else inputs, **options)
+
+
+def mapreduce(
+    items: Iterable[T],
+    mapper: Callable[[T], Pairs[K]],
+    reducer: Callable[[K, list[Any]], R],
+    combiner: Callable[[K, list[Any]], Any] | None = None,
+    **options: Any,
+) -> dict[K, R]:
+    """Call `mapper` with each item, and `reducer` with each key and its values. The dict is in key order."""
+    if reducer is None:
+        raise UsageError("mapreduce needs a reducer, such as mrtree.reducers.collect")
+    result = _run_on_objects("mapreduce", Job(mapper, reducer, combiner), items, options)
+    if len(answer := dict(result.items())) < len(result):
+        raise UsageError(
+            "the reducer yielded several rows for a key, which a dict cannot hold; return a list"
+        )
+    return answer
+
+
+def scan(items: Iterable[T], op: Callable[[T, T], T], **options: Any) -> list[T]:
+    """The running results of an associative `op`, as from `itertools.accumulate`.
+
+    The items are cut into parts. One parallel pass finds each part's total, and a second one scans each part
+    from the total of all before it.
+    """
+    _refuse("scan", _NOT_FOR_SCAN, options)
+    values = list(islice(items, Options.parse({"limit": options.pop("limit", None)}).limit))
+    size = max(2, -(-len(values) // _SCAN_PARTS))
+    parts = [values[start : start + size] for start in range(0, len(values), size)]
+    first = options | ({"name": f"{options['name']}-totals"} if options.get("name") else {})
+    totals = _run_on_objects("scan", Job(partial(_total, op)), parts[:-1], first).values()
+    starts = chain([[]], ([total] for total in accumulate(totals, op)))
+    scanned = _run_on_objects("scan", Job(partial(_scanned, op)), zip(starts, parts, strict=False), options)
+    return list(chain.from_iterable(scanned.values()))
+
+
+def _total(op: Callable[[T, T], T], part: list[T]) -> Pairs[None]:
+    return [(None, reduce(op, part))]
+
+
+def _scanned(op: Callable[[T, T], T], work: tuple[list[T], list[T]]) -> Pairs[None]:
+    before, part = work
+    return [(None, list(accumulate(before + part, op))[len(before) :])]
+
+
+def run_program(build: Build, inputs: Iterable[StrPath], **options: Any) -> Result[Any, Any]:
+    """`run`, also for what is not a `Job`. Not public."""
+    return _call("run", build, [os.fspath(input) for input in inputs], None, options)
+
+
+def _run_on_objects(
+    caller: str, job: Job[K, R], objects: Iterable[Any], options: Mapping[str, Any]
+) -> Result[K, R]:
+    _refuse(caller, _FOR_FILES, options)
+    return _call(caller, partial(_of_objects, job), [], iter(objects), options)
+
+
+def _of_objects(job: Job[Any, Any], options: Options) -> Program:
+    return compile_job(job, "object")
+
+
+def _refuse(caller: str, names: str, options: Mapping[str, Any]) -> None:
+    for name in names.split():
+        if options.get(name):
+            raise UsageError(f"{caller} takes no option {name}")
+
+
+def _call(
+    caller: str, build: Build, inputs: list[str], objects: Iterator[Any] | None, given: Mapping[str, Any]
+) -> Result[Any, Any]:
+    given = dict(given)
+    viewing = _view(given.pop("progress", None), given.pop("quiet", False))
+    options = Options.parse(given)
+    if options.format and not options.output:
+        raise UsageError("format needs an output")
+    recipe = _recipe(caller, build, options)
+    with _with_store(options) as options, closing(engines.create(options)) as engine, viewing as view:
+        loaded = preparing.load_job(recipe, options)
+        output = options.output or loaded.program.output
+        to = delivering.destination(output, options, loaded.program.shape) if output else None
+        if objects is None:
+            job = preparing.prepare(loaded, inputs, options)
+        else:
+            folder = state_folder(options.state_dir) / versions.job_id(recipe, (), options)
+            manifest = Manifest([], [], 0, ())
+            job = preparing.Prepared(loaded, options, manifest, str(folder), islice(objects, options.limit))
+        with execute(job, engine, view) as finished:
+            record, failures = finished.record, finished.failures
+            if record.state != "complete" and not options.allow_incomplete:
+                raise Incomplete(endings.incomplete(record, failures, options, output), record.id, failures)
+            if to:
+                delivering.deliver(to, record, failures, finished.columns)
+            return Result(finished, options.top)
+
+
+def _recipe(caller: str, build: Build, options: Options) -> Recipe:
+    try:
+        payload, modules = portable.dumps(build)
+        version = portable.version(build) if options.name else b""
+    except Exception as error:
+        raise UsageError(
+            f"the job cannot be sent to workers: {error}. Its functions may use only what can be pickled; "
+            "open a connection, a file or a lock inside them, or in the job's setup"
+        ) from None
+    return Recipe("pickle", caller, payload=payload, modules=modules, version=version)
+
+
+@contextmanager
+def _with_store(options: Options) -> Iterator[Options]:
+    if options.name:
+        yield options
+        return
+    if parent := options.state_dir and state_folder(options.state_dir):
+        os.makedirs(parent, 0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="mrtree-", dir=parent or None) as folder:
+        yield replace(options, state_dir=folder)
+
+
+def _view(name: str | None, quiet: bool) -> AbstractContextManager[View]:
+    if name not in (None, *display.VIEWS):
+        raise UsageError(f"progress must be one of {', '.join(display.VIEWS)}, not {name!r}")
+    return nullcontext(lambda event: None) if quiet else display.open_view(name or "none", sys.stderr)
