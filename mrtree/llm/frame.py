@@ -33,7 +33,7 @@ class Frame:
 
     def _then(self, kind: str, settings: Mapping[str, Any]) -> Frame:
         extras.need("llm", "a pipeline")
-        from mrtree.llm.compiling import read_operation
+        from mrtree.llm.pipeline.compiling import read_operation
         from mrtree.llm.places import Place
 
         number = sum(each["type"] == kind for each in self._operations) + 1
@@ -48,8 +48,8 @@ class Frame:
         """
         extras.need("llm", "a pipeline")
         from mrtree import api, llm
-        from mrtree.llm.compiling import compile_pipeline
         from mrtree.llm.digests import digest
+        from mrtree.llm.pipeline.program import compile_pipeline
         from mrtree.llm.places import Place
 
         step = {"name": "frame", "input": "rows", "operations": [each["name"] for each in self._operations]}

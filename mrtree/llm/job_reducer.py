@@ -76,11 +76,11 @@ class _ModelReducer:
 
 
 def _plan(settings: dict[str, Any], options: Options) -> Plan:
-    from mrtree.llm import config
     from mrtree.llm.client.session import Defaults, Session
-    from mrtree.llm.fields import Fields
-    from mrtree.llm.operators.reducing import plan_for
-    from mrtree.llm.operators.scope import Scope, system_message
+    from mrtree.llm.pipeline import config
+    from mrtree.llm.pipeline.fields import Fields
+    from mrtree.llm.pipeline.operators.reducing import plan_for
+    from mrtree.llm.pipeline.operators.scope import Scope, system_message
     from mrtree.llm.places import Place
 
     place = Place().named("llm.reducer")

@@ -11,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mrtree.errors import CallError, MrtreeError
-from mrtree.llm import citations, schema, tokens
+from mrtree.llm import schema, tokens
 from mrtree.llm.batches import Entry, cut
 from mrtree.llm.client import routes
 from mrtree.llm.client.refusals import TooLong, Transient, Unusable, meaning
 from mrtree.llm.places import Place
+from mrtree.llm.summary import citations
 from mrtree.llm.templates import Lookup, Template
 
 ROUTE = routes.Route("openai", "m", "http://me:hunter22@127.0.0.1:9/v1", "sk-secret-key")

@@ -42,7 +42,7 @@ class Choice:
     finish_reason: str = "stop"
 
 
-def calling(name, **arguments):
+def calling(name, /, **arguments):
     function = {"name": name, "arguments": json.dumps(arguments)}
     return Choice({"tool_calls": [{"id": "1", "type": "function", "function": function}]}, "tool_calls")
 

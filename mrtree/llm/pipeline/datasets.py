@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import mrtree
 from mrtree.errors import CallError, MrtreeError
 from mrtree.inputs.compression import plain_suffix
 from mrtree.inputs.file import File
-from mrtree.llm import config, documents, extras
-from mrtree.llm.fields import Fields
-from mrtree.llm.operators.code import function_in
-from mrtree.llm.places import Place, choices
+from mrtree.llm import documents, extras
+from mrtree.llm.pipeline import config
+from mrtree.llm.pipeline.fields import Fields
+from mrtree.llm.places import Place
 from mrtree.llm.steps import Row, Step
 from mrtree.options import Options
 from mrtree.planning.stages import Reading
 from mrtree.text import printable
 
 _RECORDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
-_PARSERS = {"txt_to_string": ".txt", "docx_to_string": ".docx"}
 _FOLDER_FIELDS = ("path", "filename", "text")
 
 
@@ -72,7 +70,7 @@ class Dataset:
             return [Row(argument, place, place)]
         if self.kind == "folder":
             path = argument.path
-            data = zip(_FOLDER_FIELDS, (str(path), path.name, _whole_text(argument)), strict=True)
+            data = zip(_FOLDER_FIELDS, (str(path), path.name, whole_text(argument)), strict=True)
             return [Row(dict(data), str(path), str(path))]
         name, records = (
             (self.name, self._settings.path) if self.kind == "memory" else (argument.path, _parquet(argument))
@@ -115,13 +113,8 @@ class Dataset:
         rows: Iterable[Mapping[str, Any]] = (row.data for row in self.rows(lambda place, cause: None))
         fields.check([dict.fromkeys(_FOLDER_FIELDS)] if self.kind == "folder" else rows)
 
-    def parsers(self, tools: Mapping[str, tuple[str, Place]], fields: Fields) -> list[Step]:
-        """`tools` has the code of the pipeline's own."""
-        places = (self.place / "parsing" / at for at in range(len(self._settings.parsing)))
-        return [_parser(*each, tools, fields) for each in zip(self._settings.parsing, places, strict=True)]
 
-
-def _whole_text(file: File, suffix: str | None = None) -> str:
+def whole_text(file: File, suffix: str | None = None) -> str:
     document = documents.read(file, suffix)
     if document.scanned_pages:
         print(f"{printable(str(file.path))}: pages that are scans were not read: {document.scanned_pages}")
@@ -137,43 +130,3 @@ def _parquet(file: File) -> Iterator[dict[str, Any]]:
             yield from batch.to_pylist()
     except pyarrow.ArrowException as error:
         raise CallError(f"not Parquet that can be read: {error}") from None
-
-
-def _parser(
-    given: dict[str, Any], place: Place, tools: Mapping[str, tuple[str, Place]], fields: Fields
-) -> Step:
-    arguments = dict(given)
-    name = str(arguments.pop("function", ""))
-    arguments.update(arguments.pop("function_kwargs", None) or {})
-    if name in tools:
-        parse = partial(function_in(*tools[name], name), **arguments)
-        fields.unknown = True
-    elif name in _PARSERS:
-        keys: dict[str, Any] = {key: str(arguments.pop(key, "text")) for key in ("input_key", "output_key")}
-        if arguments:
-            raise (place / next(iter(arguments))).mistake("unknown key; there are input_key, output_key")
-        fields.need([keys["input_key"]], place / "input_key")
-        fields.write([keys["output_key"]])
-        parse = partial(_read_named_file, _PARSERS[name], **keys)
-    else:
-        raise (place / "function").mistake(
-            f"the parser {name!r} is not supported; {choices('', [*_PARSERS, *tools])}"
-        )
-
-    def apply(row: Row) -> Iterator[Row]:
-        for more in parse(dict(row.data)):
-            if not isinstance(more, dict):
-                raise CallError(place.says(f"{name} must give dicts, not a {type(more).__name__}"))
-            yield row._replace(data={**row.data, **more})
-
-    # A parser reads files that the manifest does not list, so nothing would show that one had changed.
-    return Step(name, apply, version=(given, tools.get(name, "")[:1]), fresh=True)
-
-
-def _read_named_file(suffix: str, row: dict[str, Any], input_key: str, output_key: str) -> Sequence[Any]:
-    if not isinstance(path := row.get(input_key), str):
-        raise CallError(f"the field {input_key!r} does not hold the name of a file")
-    try:
-        return [{output_key: _whole_text(File(path), suffix)}]
-    except (CallError, OSError) as error:
-        raise CallError(f"{path}: {getattr(error, 'strerror', None) or error}") from None

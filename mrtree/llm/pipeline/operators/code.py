@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from mrtree.errors import CallError
-from mrtree.llm import config, trace
-from mrtree.llm.operators.scope import Grouping, Scope, first
+from mrtree.llm import trace
+from mrtree.llm.pipeline import config
+from mrtree.llm.pipeline.operators.groups import Grouping, first
+from mrtree.llm.pipeline.operators.scope import Scope
 from mrtree.llm.places import Place
 from mrtree.llm.steps import Row, Rows, Step
 

@@ -1,4 +1,4 @@
-"""From the settings of a pipeline, written in YAML or in Python, to a chain of steps and its `Program`."""
+"""From the settings of a pipeline to chains of steps: one for its result, and one for each retriever."""
 
 from __future__ import annotations
 
@@ -9,19 +9,21 @@ from typing import Any
 import mrtree
 from mrtree import units
 from mrtree.errors import CallError, UsageError
-from mrtree.llm import config, steps
+from mrtree.llm import steps
 from mrtree.llm.client.sending import Rate
 from mrtree.llm.client.session import DEFAULT_MODEL, Defaults, Session
-from mrtree.llm.datasets import Dataset
 from mrtree.llm.digests import digest
-from mrtree.llm.fields import Fields
-from mrtree.llm.operators import code, mapping, reducing, reshaping, resolving
-from mrtree.llm.operators.scope import Scope, first, system_message
+from mrtree.llm.pipeline import config
+from mrtree.llm.pipeline.datasets import Dataset
+from mrtree.llm.pipeline.fields import Fields
+from mrtree.llm.pipeline.operators import code, gathering, mapping, reducing, resolving, splitting, unnesting
+from mrtree.llm.pipeline.operators.groups import first
+from mrtree.llm.pipeline.operators.scope import Scope, system_message
+from mrtree.llm.pipeline.parsers import parser
+from mrtree.llm.pipeline.retrieval import Retriever
 from mrtree.llm.places import Place, choices
-from mrtree.llm.retrieval import Retriever
-from mrtree.llm.steps import Row, Step
+from mrtree.llm.steps import Step
 from mrtree.options import Options
-from mrtree.planning.stages import Program
 
 _OPERATORS: dict[str, tuple[type[config.Operation], Callable[[Any, Scope], list[Step]]]] = {
     "map": (config.Map, mapping.map_),
@@ -29,55 +31,14 @@ _OPERATORS: dict[str, tuple[type[config.Operation], Callable[[Any, Scope], list[
     "filter": (config.Filter, mapping.filter_),
     "reduce": (config.Reduce, reducing.reduce),
     "resolve": (config.Resolve, resolving.resolve),
-    "unnest": (config.Unnest, reshaping.unnest),
-    "split": (config.Split, reshaping.split),
-    "gather": (config.Gather, reshaping.gather),
+    "unnest": (config.Unnest, unnesting.unnest),
+    "split": (config.Split, splitting.split),
+    "gather": (config.Gather, gathering.gather),
     "code_map": (config.CodeMap, code.code_map),
     "code_filter": (config.Code, code.code_filter),
     "code_reduce": (config.CodeReduce, code.code_reduce),
 }
 _NO_ROW_DEPENDS_ON = {"timeout", "max_retries_per_timeout", "skip_on_error", "agent"}
-
-
-def compile_pipeline(given: Any, place: Place, options: Options) -> Program:
-    if options.each:
-        raise UsageError("--each is not for a pipeline, whose dataset says how it is read")
-    compiler = _Compiler(given, place, options, Session)
-    chain, session = compiler.main, compiler.session
-
-    def check_datasets() -> None:
-        for each in compiler.chains:
-            each.dataset.check(each.fields)
-
-    def check() -> None:
-        check_datasets()
-        session.check()
-
-    def estimate(arguments: Iterator[Any]) -> Iterator[str]:
-        from mrtree.llm.estimate import CountingSession
-
-        check_datasets()
-        counting = _Compiler(given, place, options, CountingSession)
-        assert isinstance(counting.session, CountingSession)
-        reading = Step(chain.dataset.name, lambda row: chain.dataset.rows_of(row.data, row.name))
-        read = (Row(argument, f"row {at}", "") for at, argument in enumerate(arguments, 1))
-        return counting.session.lines([reading, *counting.main.steps], read)
-
-    return Program(
-        steps.stages(chain.dataset.step, chain.dataset.each, chain.steps, session),
-        shape="records",
-        max_workers=session.max_workers if session.routes else None,
-        depends=tuple(
-            each.dataset.path for each in compiler.chains if each is not chain and each.dataset.path
-        ),
-        inputs=chain.dataset.inputs,
-        output=compiler.output,
-        notices=tuple(dict.fromkeys(compiler.notices)),
-        uses_model=True,
-        check=check,
-        estimate=estimate,
-        depth=steps.depth,
-    )
 
 
 def read_operation(given: Mapping[str, Any], place: Place, idle: list[str]) -> tuple[config.Operation, Place]:
@@ -102,7 +63,7 @@ class _Chain:
     fields: Fields
 
 
-class _Compiler:
+class Compiler:
     def __init__(self, given: Any, place: Place, options: Options, session: type[Session]) -> None:
         self.place = place
         self.options = options
@@ -145,7 +106,11 @@ class _Compiler:
             tool.name: (tool.function_code, self.place / "parsing_tools" / at / "function_code")
             for at, tool in enumerate(self.settings.parsing_tools)
         }
-        self.chains.append(_Chain(dataset, dataset.parsers(tools, fields), fields))
+        parsers = [
+            parser(given, dataset.place / "parsing" / at, tools, fields)
+            for at, given in enumerate(settings.parsing)
+        ]
+        self.chains.append(_Chain(dataset, parsers, fields))
         return self.chains[-1]
 
     def _through(self, number: int) -> _Chain:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mrtree.errors import CallError, MrtreeError
-from mrtree.llm import config
 from mrtree.llm.client.session import Session, sendable
+from mrtree.llm.pipeline import config
 from mrtree.llm.places import Place
 from mrtree.llm.steps import Row
 from mrtree.llm.templates import Template

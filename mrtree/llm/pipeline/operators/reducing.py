@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from mrtree.llm import config, sampling
 from mrtree.llm.asking import SCRATCHPAD
-from mrtree.llm.operators import resolving
-from mrtree.llm.operators.scope import Grouping, Narrowed, Scope, shown_fields
+from mrtree.llm.pipeline import config, sampling
+from mrtree.llm.pipeline.operators import resolving
+from mrtree.llm.pipeline.operators.groups import Grouping, Narrowed, shown_fields
+from mrtree.llm.pipeline.operators.scope import Scope
 from mrtree.llm.places import choices
 from mrtree.llm.plans import Outcome, Plan
 from mrtree.llm.schema import Schema

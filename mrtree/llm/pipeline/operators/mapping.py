@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
 from mrtree.errors import CallError
-from mrtree.llm import config, schema, tokens, trace
+from mrtree.llm import schema, trace
 from mrtree.llm.asking import Asker, with_context
-from mrtree.llm.batches import Entry, cut
 from mrtree.llm.client.refusals import TooLong
-from mrtree.llm.digests import digest
-from mrtree.llm.operators.scope import Scope, first
+from mrtree.llm.pipeline import config
+from mrtree.llm.pipeline.operators.batching import drafting
+from mrtree.llm.pipeline.operators.groups import first
+from mrtree.llm.pipeline.operators.scope import Scope
 from mrtree.llm.steps import Row, Rows, Step, everything
 
 
@@ -29,7 +29,7 @@ def map_(op: config.Map, scope: Scope) -> list[Step]:
     fields, draws = scope.types(op.output), op.output.n
     asker = scope.asker(op, fields, op.output.mode)
     if op.batch_prompt:
-        steps += _drafting(op, op.batch_prompt, asker, scope)
+        steps += drafting(op, op.batch_prompt, asker, scope)
     answer = _answering(op, op.prompt, asker, scope)
     scope.fields.write(fields)
     scope.fields.drop(op.drop_keys)
@@ -159,45 +159,3 @@ def _answered(name: str, row: Row, answer: Mapping[str, Any], more: Mapping[str,
 
 def _without(row: Row, names: Sequence[str]) -> Row:
     return row._replace(data={name: value for name, value in row.data.items() if name not in names})
-
-
-def _drafting(op: config.Map, source: str, asker: Asker, scope: Scope) -> list[Step]:
-    """For `batch_prompt`: steps that leave each row's answer as its note. A row with none is asked alone."""
-    if not op.max_batch_size:
-        raise (scope.place / "batch_prompt").mistake("needs max_batch_size")
-    if op.gleaning or op.retriever or (op.output and op.output.n > 1):
-        raise (scope.place / "batch_prompt").mistake("cannot be used with gleaning, a retriever or output.n")
-    template = scope.template(source, "batch_prompt", ["inputs"])
-    wanted = schema.record({"results": {"type": "array", "items": asker.question.schema}})
-
-    def number(rows: Rows) -> Iterator[Row]:
-        entries = (Entry(row, tokens.count(str(row.data)), digest(row.data)) for row in rows)
-        for at, batch in enumerate(cut(entries, asker.room_in(asker.window), op.max_batch_size, salt=0)):
-            yield from (entry.value._replace(note=at) for entry in batch)
-
-    def one_each(count: int, answer: dict[str, Any]) -> None:
-        if len(answer["results"]) != count:
-            raise schema.Mismatch(f"there must be {count} results, one for each input, in order")
-
-    def accepted(answer: Any, row: Row) -> Any:
-        with suppress(schema.Mismatch):
-            asker.validate(answer, row.data)
-            return answer
-        return None
-
-    def draft(group: Rows) -> list[Row]:
-        rows = list(group)
-        try:
-            prompt = template.render(inputs=[row.data for row in rows])
-            check = partial(one_each, len(rows))
-            results = replace(asker, rules=()).ask(prompt, schema=wanted, check=check, items=len(rows))[
-                "results"
-            ]
-        except CallError:
-            return [row._replace(note=None) for row in rows]
-        return [row._replace(note=accepted(answer, row)) for row, answer in zip(rows, results, strict=True)]
-
-    return [
-        Step(f"{op.name} (batching)", number, everything),
-        Step(f"{op.name} (batches)", draft, lambda row: row.note, asks=True),
-    ]

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from mrtree.llm import config, extras
+from mrtree.llm import extras
 from mrtree.llm.client.session import Session, Vector
 from mrtree.llm.digests import digest
+from mrtree.llm.pipeline import config
 from mrtree.llm.places import Place
 from mrtree.llm.steps import Row, Rows
 from mrtree.llm.templates import Template

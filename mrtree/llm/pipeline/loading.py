@@ -1,37 +1,19 @@
-"""A DocETL pipeline as a `Program`.
-
-The coordinator and each worker build their own, so building is quick, reads no dataset and calls nothing.
-Every mistake that the text of a pipeline can show is raised here, with its place.
-"""
+"""A pipeline's YAML file: its settings, and the line that each stands on."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import yaml
 
 from mrtree.errors import CallError, MrtreeError
 from mrtree.inputs.file import File
-from mrtree.llm import extras
 from mrtree.llm.places import Path, Place
 
-if TYPE_CHECKING:
-    import yaml
 
-    from mrtree.options import Options
-    from mrtree.planning.stages import Program
-
-
-def build(path: str, options: Options) -> Program:
-    extras.need("llm", "a pipeline")
-    from mrtree.llm.compiling import compile_pipeline
-
-    return compile_pipeline(*_read(path), options)
-
-
-def _read(path: str) -> tuple[Any, Place]:
-    import yaml
-
+def load(path: str) -> tuple[Any, Place]:
     nearby = os.path.relpath(path)
     place = Place(path if nearby.startswith("..") else nearby)
     try:

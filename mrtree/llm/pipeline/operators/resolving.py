@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import combinations, islice
 from typing import Any
 
-from mrtree.llm import config, schema, trace
+from mrtree.llm import schema, trace
 from mrtree.llm.digests import digest
-from mrtree.llm.operators.scope import Narrowed, Scope, shown_fields
+from mrtree.llm.pipeline import config
+from mrtree.llm.pipeline.operators.groups import Narrowed, shown_fields
+from mrtree.llm.pipeline.operators.scope import Scope
+from mrtree.llm.pipeline.sampling import embedded_text
 from mrtree.llm.plans import Plan
-from mrtree.llm.sampling import embedded_text
 from mrtree.llm.steps import Row, Rows, Step, everything
 from mrtree.llm.templates import Expression
 from mrtree.llm.vectors import Vectors
