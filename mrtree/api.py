@@ -1,4 +1,4 @@
-"""mrtree as a library. A call is a run like the command line's, of a job that is sent to workers as a pickle."""
+"""mrtree as a library. A call is a run like any other, of a job that goes to the workers as a pickle."""
 
 from __future__ import annotations
 

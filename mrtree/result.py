@@ -66,8 +66,8 @@ def _copy(finished: Finished, top: int | None, spool: _Spool) -> Run:
 class Result(Mapping[K, V]):
     """A job's answer, as a read-only mapping that is read from disk as it is used.
 
-    A map-only job or a generator reducer can give a key several rows. Iterating gives them all; looking such a
-    key up raises `ValueError`.
+    A map-only job or a generator reducer can give a key several rows. Iterating gives them all; looking such
+    a key up raises `ValueError`.
     """
 
     id: str

@@ -1,4 +1,4 @@
-"""Lists and byte strings that may be larger than memory. Stored blocks name these classes: do not move them."""
+"""Lists and bytes that may be larger than memory. Stored blocks name these classes: do not move them."""
 
 from __future__ import annotations
 

@@ -80,5 +80,6 @@ def plain(key: Any, depth: int = 0) -> Any:
                 raise CallError(f"a key is nested more than {_DEEPEST} deep")
             return tuple(plain(part, depth + 1) for part in key)
     raise CallError(
-        f"a key cannot be a {type(key).__name__}; use a str, number, bool, bytes, None, date or tuple of these"
+        f"a key cannot be a {type(key).__name__}; "
+        "use a str, number, bool, bytes, None, date or tuple of these"
     )

@@ -15,20 +15,24 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
 from xxhash import xxh3_128_digest
 
 from mrtree.blocks.encoding import PROTOCOL, is_being_imported
 
-_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
+_Name = tuple[str, str]  # a scope, and a qualified name
+
+_classes: WeakValueDictionary[_Name, type] = WeakValueDictionary()
+_names: WeakKeyDictionary[type, _Name] = WeakKeyDictionary()
 _empty: WeakSet[type] = WeakSet()
 
 
-def _adopt(name: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+def _adopt(name: _Name, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
     if (found := _classes.get(name)) is None:
         _classes[name] = found = make(*arguments)
+        _names[found], found.__qualname__ = name, name[1]
         _empty.add(found)
     return found
 
@@ -59,16 +63,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.add(obj.__module__ or "")
         elif isinstance(obj, type) and len(reduced) == 6:
             make, (*arguments, random_id, extra), state, _, _, set_state = reduced
-            name = random_id if "<locals>" in obj.__qualname__ else f"{obj.__module__}:{obj.__qualname__}"
-            _classes[name] = obj
-            return (
-                _adopt,
-                (name, make, (*arguments, None, extra)),
-                state,
-                None,
-                None,
-                partial(_fill, set_state),
-            )
+            # The classes that one function makes all have one name.
+            scope = random_id if "<locals>" in obj.__qualname__ else obj.__module__
+            _classes[name := _names.setdefault(obj, (scope, obj.__qualname__))] = obj
+            skeleton = name, make, (*arguments, None, extra)
+            return _adopt, skeleton, state, None, None, partial(_fill, set_state)
         return reduced
 
     def _reduce_code(self, code: CodeType) -> Any:
