@@ -17,7 +17,7 @@ from rich.text import Text
 IMAGE = Path(__file__).parent.parent / "docs" / "images" / "live-tree.svg"
 COLUMNS, ROWS, FILES = 92, 27, 40_000
 COMMAND = "run words.py docs -o words.csv -j 3 --leaf-size 40"
-JOB = '''\
+JOB = """\
 import time
 from collections import Counter
 from mrtree import Job, reducers
@@ -27,7 +27,7 @@ def words(file):
     return Counter(file.text.split())
 
 job = Job(mapper=words, reducer=reducers.sum)
-'''
+"""
 
 CELL, LINE, MARGIN, TOP = 8.4, 19, 20, 44
 INK, FAINT, BACKGROUND = "#dde3ec", "#76839a", "#151a23"
@@ -86,7 +86,9 @@ def svg(screen: str) -> str:
                     shapes.append(f'<path d="{path}" stroke="{colour}" stroke-width="{stroke[1]}"/>')
                 else:
                     xs = " ".join(f"{x - _X:.1f}" for x in centres)
-                    shapes.append(f'<text x="{xs}" y="{y + 5}" fill="{colour}"{weight}>{escape(run[0])}</text>')
+                    shapes.append(
+                        f'<text x="{xs}" y="{y + 5}" fill="{colour}"{weight}>{escape(run[0])}</text>'
+                    )
             column += len(text)
     width, height = round(COLUMNS * CELL + 2 * MARGIN), TOP + len(lines) * LINE + MARGIN
     font = "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace"

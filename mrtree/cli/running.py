@@ -56,10 +56,10 @@ def run(
         options = Options.parse(given)
         if dry_run:
             from mrtree.display.dry_run import dry_run_lines
-            from mrtree.display.printing import print_lines
-            from mrtree.preview import preview
+            from mrtree.display.printing import page_width, print_lines
+            from mrtree.insight.preview import preview
 
-            print_lines(dry_run_lines(preview(recipe, sources, options)))
+            print_lines(dry_run_lines(preview(recipe, sources, options), page_width()))
         else:
             runs.start(recipe, sources, options, view)
 

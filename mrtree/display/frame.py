@@ -8,7 +8,7 @@ the latest failures                 what went wrong
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mrtree.display import wording
 from mrtree.display.lines import SPINNER, Line, Span, Style, bar, crop, joined, pad, tail, width_of
@@ -72,7 +72,13 @@ def stage_lines(stages: Sequence[StageProgress], width: int) -> list[Line]:
 
 
 def tree_lines(
-    stage: StageProgress, width: int, room: int, spinner: str = "●", *, unfold: bool = False
+    stage: StageProgress,
+    width: int,
+    room: int,
+    spinner: str = "●",
+    *,
+    unfold: bool = False,
+    note: Callable[[Node | Fold], Line] | None = None,
 ) -> list[Line]:
     """A row's columns are the shard, a bar, a count and a note."""
     rows = outline(stage, room, unfold)
@@ -87,7 +93,8 @@ def tree_lines(
             *pad(_label(row, labels, spinner), labels),
             *_measure(stage, row[1], _bar_width(width), digits),
         ]
-        lines.append(crop([*line, *_note(stage, row[1], width - width_of(line))], width))
+        line += note(row[1]) if note else _note(stage, row[1], width - width_of(line))
+        lines.append(crop(line, width))
     return lines
 
 

@@ -1,16 +1,23 @@
-"""A stored job's trees, rebuilt from its shard records."""
+"""A stored job's trees, rebuilt from its shard records, and the rows of their partials."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
-from mrtree.errors import UsageError
+from mrtree.blocks.encoding import Columns, Run, decode, decode_keys
+from mrtree.blocks.keys import rank
+from mrtree.errors import MrtreeError, UsageError
+from mrtree.inputs.items import MARK
 from mrtree.planning.events import shard_path
 from mrtree.planning.tree import Shard
+from mrtree.store.database import Database
 from mrtree.store.jobs import StoredJob
-from mrtree.store.records import ShardRecord, StageRecord
+from mrtree.store.records import JobRecord, ShardRecord, StageRecord, read_marks
 
 
 @dataclass(frozen=True)
@@ -31,11 +38,12 @@ def trees(job: StoredJob) -> list[StoredTree]:
     for record in job.shards():
         stopped = job.state != "running" and record.state in ("mapping", "reducing")
         stages[record.stage][record.path] = replace(record, state="waiting") if stopped else record
-    return [
-        StoredTree(index, job.record.stages[index], _shard("/", records), records)
-        for index, records in stages.items()
-        if index < len(job.record.stages)  # a run with other stages may have started since `job` was opened
-    ]
+    found = []
+    with suppress(LookupError):  # a new run may be replacing the records
+        for index, stage in enumerate(job.record.stages):
+            if stage.depth:
+                found.append(StoredTree(index, stage, _shard("/", stages[index]), stages[index]))
+    return found
 
 
 def _shard(path: str, records: dict[str, ShardRecord]) -> Shard:
@@ -61,3 +69,52 @@ def find_shard(job: StoredJob, started: list[StoredTree], name: str) -> tuple[St
             raise UsageError(f"{id} has no shard {name}: {tree.name(shard)} {ends}")
         shard = shard.children[index]
     return tree, shard
+
+
+def run_of(job: StoredJob, tree: StoredTree, shard: Shard) -> Run | None:
+    """The shard's partial, if it has one yet."""
+    fingerprint = tree.records[shard.path].fingerprint
+    return job.run(fingerprint) if fingerprint else None
+
+
+def keys_of(job: StoredJob, run: Run) -> Iterator[Any]:
+    return (key for ref in run for key in decode_keys(job.blocks.get(ref.id)))
+
+
+def rows_of(job: StoredJob, run: Run) -> Iterator[tuple[Any, Any]]:
+    """A long list of values stays in the store until it is iterated."""
+    return (row for ref in run for row in zip(*_decoded(job, job.blocks.get(ref.id)), strict=True))
+
+
+def values_of(job: StoredJob, run: Run, key: Any, keyed: bool) -> list[Any]:
+    """One at most if the run is `keyed`, and so sorted."""
+    found = []
+    for ref in run:
+        if keyed and not rank(ref.first) <= rank(key) <= rank(ref.last):
+            continue
+        if key in decode_keys(data := job.blocks.get(ref.id)):
+            found += [value for it, value in zip(*_decoded(job, data), strict=True) if it == key]
+    return found
+
+
+def _decoded(job: StoredJob, data: bytes) -> Columns:
+    try:
+        return decode(data, job.blocks)
+    except MrtreeError:
+        raise
+    except Exception as error:  # unpickling imports and runs the user's classes
+        raise Unreadable(f"the values of {job.record.id} cannot be read here: {error!r}") from None
+
+
+class Unreadable(MrtreeError):
+    """A stored value is of a class that can no longer be imported."""
+
+
+def marked(names: list[str], marks: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each item's input, with what tells one state of the item from another."""
+    return ((name, marks[at * MARK : (at + 1) * MARK]) for at, name in enumerate(names))
+
+
+def stored_marks(database: Database, record: JobRecord) -> list[tuple[str, bytes]]:
+    """The first stage's items as the latest run found them."""
+    return list(marked(*read_marks(database, bytes.fromhex(record.marks)))) if record.marks else []

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -74,7 +74,7 @@ class Session:
         call = services.Call(order.items, lambda: self.link.cursor.position, self.slot)
         with self._preparing:
             if order.stage not in self._functions:
-                self._functions[order.stage] = self._prepare(stage, order.shared)
+                self._functions[order.stage] = self.prepare(stage, order.shared)
             loop = self._loop if order.concurrency else None
         arguments = order, stage, self._functions[order.stage], self.link, call
         if loop:
@@ -87,7 +87,10 @@ class Session:
         finally:
             services.current_call.reset(token)
 
-    def _prepare(self, stage: Stage, shared: str | None) -> Callable[[Any], Any]:
+    def wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return self._loop.start(coroutine).result()
+
+    def prepare(self, stage: Stage, shared: str | None) -> Callable[[Any], Any]:
         """The stage's function, as a function of one argument."""
         function, more = stage.function, []
         if shared:

@@ -6,7 +6,7 @@
     cure(mr, FAULTS)
     assert mr.pairs("resume", "job") == answer(mr)
 
-A whole table in one run is much cheaper than a run for each fault, and shows that they do not disturb each other.
+One run for the whole table is cheap, and shows that the faults do not disturb each other.
 """
 
 import os
@@ -108,7 +108,7 @@ job = Job(mapper, reducers.sum, {fields})
 
 
 def plant(mr, faults, fields=""):
-    """Write job.py, with `fields` among its own, and in/: for each fault one input, and a sound one before it."""
+    """Write job.py, with `fields` among its own, and in/: an input for each fault, and a sound one."""
     cases = "".join(f"if file.path.stem == {it.name!r}:\n    {it.code}\n" for it in faults)
     mr.write("job.py", NOTE_CALL + _JOB.format(cases=textwrap.indent(cases, "    "), fields=fields))
     mr.write("broken")
