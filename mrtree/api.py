@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import accumulate, chain, islice
@@ -79,9 +79,10 @@ def scan(items: Iterable[T], op: Callable[[T, T], T], **options: Any) -> list[T]
     size = max(2, -(-len(values) // _SCAN_PARTS))
     parts = [values[start : start + size] for start in range(0, len(values), size)]
     first = options | ({"name": f"{options['name']}-totals"} if options.get("name") else {})
-    totals = _run_on_objects("scan", Job(partial(_total, op)), parts[:-1], first).values()
+    totals = _run_on_objects("scan", Job[None, T](partial(_total, op)), parts[:-1], first).values()
     starts = chain([[]], ([total] for total in accumulate(totals, op)))
-    scanned = _run_on_objects("scan", Job(partial(_scanned, op)), zip(starts, parts, strict=False), options)
+    second = Job[None, list[T]](partial(_scanned, op))
+    scanned = _run_on_objects("scan", second, zip(starts, parts, strict=False), options)
     return list(chain.from_iterable(scanned.values()))
 
 
@@ -107,7 +108,7 @@ def _run_on_objects(
 
 
 def _of_objects(job: Job[Any, Any], options: Options) -> Program:
-    return compile_job(job, "object")
+    return compile_job(job, options, "object")
 
 
 def _refuse(caller: str, names: str, options: Mapping[str, Any]) -> None:
@@ -125,8 +126,9 @@ def _call(
     if options.format and not options.output:
         raise UsageError("format needs an output")
     recipe = _recipe(caller, build, options)
-    with _with_store(options) as options, closing(engines.create(options)) as engine, viewing as view:
-        loaded = preparing.load_job(recipe, options)
+    with _with_store(options) as options, engines.started(options) as make_engine, viewing as view:
+        engine = make_engine()
+        loaded = preparing.load_to_run(recipe, options)
         output = options.output or loaded.program.output
         to = delivering.destination(output, options, loaded.program.shape) if output else None
         if objects is None:

@@ -27,7 +27,7 @@ Mapper = Callable[..., Pairs[K] | Awaitable[Pairs[K]] | AsyncIterable[tuple[K, A
 _CHECKED = (
     "each retries timeout concurrency rate tolerate max_workers encoding delimiter key_names depends env"
 )
-# Of one value, these give that value, or a list of it. The others would count or average the combiner's result.
+# Of one value, these give that value or a list of it. The others would count or average a combiner's result.
 _AFTER_COMBINER = ("sum", "min", "max", "first", "last", "collect", "Reducer(...)")
 
 
@@ -91,10 +91,16 @@ class Job(Generic[K, R]):
         return replace(other, _before=(*self._before, replace(self, _before=()), *other._before))
 
 
-def compile_job(job: Job[Any, Any], each: str | None = None) -> Program:
+def compile_job(job: Job[Any, Any], given: options.Options, each: str | None = None) -> Program:
     """`each` replaces the first job's own."""
     jobs = (*job._before, job)
-    sources = [each or jobs[0].each] + ["pair"] * len(job._before)
+    sources = [each or given.each or jobs[0].each] + ["pair"] * len(job._before)
+    models: list[Any] = [it.reducer for it in jobs if getattr(it.reducer, "uses_model", False)]
+
+    def check() -> None:
+        for model in models:
+            model.check(given)
+
     return Program(
         stages=tuple(
             stage for it, source in zip(jobs, sources, strict=True) for stage in _stages(it, source)
@@ -103,7 +109,8 @@ def compile_job(job: Job[Any, Any], each: str | None = None) -> Program:
         max_workers=min((it.max_workers for it in jobs if it.max_workers), default=None),
         depends=tuple(os.fspath(path) for it in jobs for path in it.depends),
         env=tuple(name for it in jobs for name in it.env),
-        uses_model=any(getattr(it.reducer, "uses_model", False) for it in jobs),
+        uses_model=bool(models),
+        check=check,
     )
 
 
@@ -144,7 +151,7 @@ def _tree_reducer(job: Job[Any, Any]) -> Reducer[Any, Any, Any] | None:
             raise UsageError(f"{last!r} combines by itself; leave the combiner out")
         return job.combiner
     combining = Combining(job.combiner, then=last._fold if last else None)
-    return reducers.from_fold("combiner", combining)  # type: ignore[no-any-return]
+    return reducers.from_fold("combiner", combining)
 
 
 def _alone(value: Any) -> list[Any]:

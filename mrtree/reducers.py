@@ -51,13 +51,13 @@ class Reducer(Generic[V, S, R]):
     def __call__(self, key: Any, values: Iterable[V]) -> R:
         """The result for these values, here and now."""
         result = self._fold.apply(key, values)
-        return list(result) if type(result) is Values else result  # type: ignore[no-any-return, return-value]
+        return list(result) if type(result) is Values else result  # type: ignore[return-value]
 
     def __repr__(self) -> str:
         return f"reducers.{self._name}"
 
 
-def from_fold(name: str, fold: folds.Fold) -> Any:
+def from_fold(name: str, fold: folds.Fold) -> Reducer[Any, Any, Any]:
     """Unless the fold runs the user's code, `name` is its fingerprint, and so must spell its parameters."""
     reducer: Reducer[Any, Any, Any] = object.__new__(Reducer)
     reducer._fold, reducer._name = fold, name
@@ -74,7 +74,7 @@ def _quantile(ordered: list[Any], share: float) -> Any:
     return low + (high - low) * (type(low)(str(fraction)) if type(low).__name__ == "Decimal" else fraction)
 
 
-def _quantiles(name: str, shares: tuple[float, ...]) -> Any:
+def _quantiles(name: str, shares: tuple[float, ...]) -> Reducer[Any, Any, Any]:
     def finish(values: Iterable[Any]) -> Any:
         ordered = sorted(values)
         results = [math.nan] * len(shares) if folds.nans(ordered) else [_quantile(ordered, q) for q in shares]
@@ -94,7 +94,7 @@ def top(k: int) -> Reducer[Any, Any, list[Any]]:
     """The `k` largest values, largest first."""
     if type(k) is not int or k < 1:
         raise UsageError(f"top takes a whole number of at least 1, not {k!r}")
-    return from_fold(f"top({k})", folds.Top(k))  # type: ignore[no-any-return]
+    return from_fold(f"top({k})", folds.Top(k))
 
 
 def fields(**named: Reducer[Any, Any, Any]) -> Reducer[Any, Any, dict[str, Any]]:
@@ -105,7 +105,7 @@ def fields(**named: Reducer[Any, Any, Any]) -> Reducer[Any, Any, dict[str, Any]]
         )
     name = f"fields({', '.join(f'{name}={reducer._name}' for name, reducer in named.items())})"
     fold = folds.Fields({name: reducer._fold for name, reducer in named.items()})
-    return from_fold(name, fold)  # type: ignore[no-any-return]
+    return from_fold(name, fold)
 
 
 sum: Reducer[Any, Any, Any] = from_fold("sum", sums.Sum())

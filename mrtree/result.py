@@ -177,4 +177,4 @@ class _Values(ValuesView[V]):
         return (value for _, value in self._mapping._rows())
 
     def __contains__(self, value: object) -> bool:
-        return value in iter(self)
+        return any(it is value or it == value for it in self)

@@ -42,6 +42,9 @@ class Fold:
     def lift(self, values: list[Any]) -> Any:
         return self.join(values)
 
+    def lift_floats(self, values: list[float]) -> Any:
+        return self.lift(values)
+
     def join(self, states: list[Any]) -> Any:
         raise NotImplementedError
 

@@ -50,7 +50,7 @@ def merge(
         if len(cursors) == 1:
             yield cursors[0].through(bound)
         elif fold.adds and all(cursor.ints for cursor in cursors):
-            totals: dict[Any, int] = {}
+            totals: defaultdict[Any, int] = defaultdict(int)
             for cursor in cursors:
                 add_up(totals, *cursor.through(bound))
             yield sorted_columns(totals)

@@ -13,8 +13,7 @@ import math
 import sys
 from collections.abc import Sequence
 from functools import reduce
-from itertools import chain
-from operator import add, countOf, neg
+from operator import add, countOf
 from typing import Any
 
 from mrtree.blocks.encoding import Blocks
@@ -28,8 +27,11 @@ def _compress(whole: Any, floats: Sequence[float]) -> tuple[Any, tuple[float, ..
     if len(floats) <= _FEW:
         return whole, tuple(floats)
     try:
-        parts = [math.fsum(floats)]
-        while math.isfinite(parts[0]) and (rest := math.fsum(chain(floats, map(neg, parts)))):
+        parts, terms = [math.fsum(floats)], list(floats)
+        while math.isfinite(parts[0]):
+            terms.append(-parts[-1])
+            if not (rest := math.fsum(terms)):
+                break
             parts.append(rest)
     except (OverflowError, ValueError):  # past the largest float on the way, or inf - inf
         return _exact(whole, floats), (_unbounded(floats),)
@@ -63,7 +65,7 @@ class Sum(Fold):
     def lift(self, values: list[Any]) -> Any:
         kind = type(values[0])
         if kind in (int, float) and countOf(map(type, values), kind) == len(values):
-            return sum(values) if kind is int else (*_compress(0, values), [])
+            return sum(values) if kind is int else self.lift_floats(values)
         numpy = sys.modules.get("numpy")
         whole, floats, others = 0, [], []
         for value in values:
@@ -78,6 +80,9 @@ class Sum(Fold):
             else:
                 raise TypeError(f"a value of type {type(value).__name__} cannot be summed")
         return (*_compress(whole, floats), others) if floats or others else whole
+
+    def lift_floats(self, values: list[float]) -> Any:
+        return (*_compress(0, values), [])
 
     def join(self, states: list[Any]) -> Any:
         whole, floats, others = 0, [], []

@@ -1,11 +1,13 @@
-"""Gathering pairs by key in memory. The loops over pairs run in C: they are most of a quick job's time."""
+"""Gathering pairs by key in memory. The loops over pairs are most of a quick job's time.
+
+They are plain `for` loops, which measure faster than `map` and `zip` driven from C.
+"""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
-from itertools import repeat
-from operator import add, countOf
+from operator import countOf
 from typing import Any, NamedTuple
 
 from mrtree.blocks.encoding import Columns
@@ -15,7 +17,7 @@ from mrtree.blocks.keys import in_order
 FULL = 32 << 20
 _KEY_BYTES = 110  # a slot in a dict, and a short key
 _LIST_BYTES = 90
-_LIFT_AT = 100_000
+_LIFT_AT = 32_000  # values; so many are still in the processor's cache
 
 # Words the failure of a fold.
 Explain = Callable[[BaseException], Broken]
@@ -26,7 +28,7 @@ class Pairs(NamedTuple):
 
     keys: Collection[Any]
     values: Collection[Any]
-    ints: bool  # whether every value is an `int`
+    kind: type | None  # of every value, if they have the same
     key_bytes: int  # of one key, beyond a short one's
     value_bytes: int  # of all values, beyond their slots. Numbers count for nothing
 
@@ -39,13 +41,14 @@ def all_ints(values: Collection[Any]) -> bool:
     return countOf(map(type, values), int) == len(values)
 
 
-def add_up(totals: dict[Any, int], keys: Iterable[Any], values: Iterable[int]) -> None:
-    # `update` takes one pair at a time, so a key that comes twice sees its own first sum.
-    totals.update(zip(keys, map(add, map(totals.get, keys, repeat(0)), values), strict=False))
+def add_up(totals: defaultdict[Any, int], keys: Iterable[Any], values: Iterable[int]) -> None:
+    for key, value in zip(keys, values, strict=False):
+        totals[key] += value
 
 
 def group(groups: defaultdict[Any, list[Any]], keys: Iterable[Any], values: Iterable[Any]) -> None:
-    deque(map(list.append, map(groups.__getitem__, keys), values), 0)
+    for key, value in zip(keys, values, strict=False):
+        groups[key].append(value)
 
 
 def sorted_columns(table: dict[Any, Any]) -> Columns:
@@ -92,10 +95,11 @@ class Table:
 
     def __init__(self, fold: Fold, explain: Explain) -> None:
         self._fold, self._explain = fold, explain
-        self._states: dict[Any, Any] = {}
+        self._states: defaultdict[Any, Any] = defaultdict(int)
         self._waiting: defaultdict[Any, list[Any]] = defaultdict(list)  # values that came after the states
         self._count = 0  # of the values that wait
         self._adding = fold.adds
+        self._floats = True  # whether all those are floats
         self._key_bytes = self._value_bytes = 0
 
     def __bool__(self) -> bool:
@@ -112,17 +116,18 @@ class Table:
         if isinstance(self._fold, Count):
             Counter.update(self._states, iter(pairs.keys))  # type: ignore[call-overload]
             return
-        self._adding &= pairs.ints
+        self._adding &= pairs.kind is int
         if self._adding:
             add_up(self._states, pairs.keys, pairs.values)
             return
         group(self._waiting, pairs.keys, pairs.values)
         self._count += len(pairs.keys)
+        self._floats &= pairs.kind is float
         if self._fold.grows:
             self._value_bytes += len(pairs.keys) * 8 + (pairs.value_bytes or len(pairs.keys) * 24)
         else:
             self._value_bytes += pairs.value_bytes
-            if self._count > max(_LIFT_AT, 4 * len(self._waiting)):
+            if self._count > max(_LIFT_AT, 8 * len(self._waiting)):
                 self._lift()
 
     def columns(self) -> Columns:
@@ -133,9 +138,10 @@ class Table:
 
     def _lift(self) -> None:
         states, fold = self._states, self._fold
+        lift = fold.lift_floats if self._floats else fold.lift
         for key, values in self._waiting.items():
             try:
-                state = fold.lift(values)
+                state = lift(values)
             except Exception as error:
                 state = self._explain(error)
             states[key] = joined(fold, [states[key], state], self._explain) if key in states else state

@@ -14,6 +14,8 @@ from mrtree.blocks.folds import Broken, Fold, Listing
 _ROWS = 2048
 _BYTES = 256 << 10  # a merge holds one block of each of its runs
 _LIST_VALUES = 65_536
+# No merge reads a job's result. In larger blocks, an object that many rows share is pickled less often.
+_FINAL = 16
 _ITEM_ROWS = 128  # on average
 
 
@@ -25,13 +27,20 @@ class RunWriter:
     """
 
     def __init__(
-        self, blocks: Blocks, *, keyed: bool, fold: Fold | None = None, for_stage: bool = False
+        self,
+        blocks: Blocks,
+        *,
+        keyed: bool,
+        fold: Fold | None = None,
+        for_stage: bool = False,
+        final: bool = False,
     ) -> None:
         self._blocks, self._keyed, self._fold, self._for_stage = blocks, keyed, fold, for_stage
         self._keys: list[Any] = []
         self._values: list[Any] = []
         self._refs: list[BlockRef] = []
         self._lists = isinstance(fold, Listing)
+        self._scale = _FINAL if final and self._lists else 1
         self._room = 16  # in rows, or in values where each row is a list. It follows the blocks' sizes
 
     def add(self, keys: list[Any], values: list[Any]) -> None:
@@ -59,8 +68,8 @@ class RunWriter:
             if stop == len(keys) and not everything and weights[stop] - weights[start] < self._room:
                 break
             size = self._write(keys[start:stop], values[start:stop])
-            fitting = (weights[stop] - weights[start]) * _BYTES // size
-            self._room = max(1, min(fitting, self._room * 16, _LIST_VALUES))
+            fitting = (weights[stop] - weights[start]) * self._scale * _BYTES // size
+            self._room = max(1, min(fitting, self._room * 16, self._scale * _LIST_VALUES))
             start = stop
         self._keys, self._values = keys[start:], values[start:]
 
@@ -70,13 +79,13 @@ class RunWriter:
             values[0] = self._shed(values[0])
         data, holds = encode(keys, values)
         size = len(data)
-        if size > 4 * _BYTES:
+        if size > 4 * self._scale * _BYTES:
             if half := len(keys) // 2:
                 return self._write(keys[:half], values[:half]) + self._write(keys[half:], values[half:])
             data, holds = encode(keys, values := [self._shed(values[0])])
-        ends = (keys[0], keys[-1]) if self._keyed else (None, None)
+        first, last = (keys[0], keys[-1]) if self._keyed else (None, None)
         digest = content_digest((keys, values)) if self._for_stage else b""
-        self._refs.append(BlockRef(self._blocks.put(data, holds), len(keys), len(data), *ends, digest))
+        self._refs.append(BlockRef(self._blocks.put(data, holds), len(keys), len(data), first, last, digest))
         return size
 
     def _shed(self, state: Any) -> Any:

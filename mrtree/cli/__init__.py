@@ -5,6 +5,10 @@ Every spawned worker imports the `mrtree` script again, and so this module: it m
 
 
 def main() -> None:
+    import gc
+
+    gc.set_threshold(100_000, 50, 100)  # manifests and blocks are many objects, and have no cycles
+
     from mrtree.cli.app import app
 
     app(prog_name="mrtree")

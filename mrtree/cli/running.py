@@ -1,8 +1,9 @@
 """`run` and `resume`."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from mrtree.cli.params import OPTIONS, JobId, takes, typed
 from mrtree.errors import MrtreeError, UsageError, exit_code
 
 if TYPE_CHECKING:
+    from mrtree.options import Options
     from mrtree.planning.events import View
     from mrtree.planning.stages import Recipe
 
@@ -46,22 +48,35 @@ def run(
       mrtree run --map 'sort {}' --merge 'sort -m {in}' parts/ -o sorted.txt
     """
     from mrtree.options import Options
-    from mrtree.runs import commands as runs
 
     given = typed(given)
     words = [*([] if job is None else [job]), *(inputs or ())]
     with _view(progress, quiet, given.get("engine")) as view:
         commands = {name: given.pop(name) for name in _SHELL if name in given}
-        recipe, sources = _recipe(words, commands, _settings(given.pop("set", ())))
+        recipe = partial(_recipe, words, commands, _settings(given.pop("set", ())))
         options = Options.parse(given)
         if dry_run:
-            from mrtree.display.dry_run import dry_run_lines
-            from mrtree.display.printing import page_width, print_lines
-            from mrtree.insight.preview import preview
-
-            print_lines(dry_run_lines(preview(recipe, sources, options), page_width()))
+            _preview(*recipe(), options)
         else:
-            runs.start(recipe, sources, options, view)
+            _start(recipe, options, view)
+
+
+def _start(recipe: Callable[[], tuple["Recipe", list[str]]], options: "Options", view: "View") -> None:
+    from mrtree import engines
+    from mrtree.runs.signals import interruptible
+
+    with interruptible(), engines.started(options) as make_engine:
+        from mrtree.runs import commands as runs
+
+        runs.start(*recipe(), options, make_engine(), view)
+
+
+def _preview(recipe: "Recipe", inputs: list[str], options: "Options") -> None:
+    from mrtree.display.dry_run import dry_run_lines
+    from mrtree.display.printing import page_width, print_lines
+    from mrtree.insight.preview import preview
+
+    print_lines(dry_run_lines(preview(recipe, inputs, options), page_width()))
 
 
 @takes(

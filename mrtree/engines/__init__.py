@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
@@ -44,11 +45,22 @@ class Engine(Protocol):
         """Stop every worker, at once."""
 
 
-def create(options: Options) -> Engine:
+@contextmanager
+def started(options: Options) -> Iterator[Callable[[], Engine]]:
+    """Workers begin to start now. The engine is made later, since importing it takes as long as they do."""
     # Under cron stdin may be closed, and a pipe or a lock that took its number would pass to every child.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
+    with ExitStack() as stack:
+        if options.engine == "local":
+            from mrtree.engines import launching
+
+            stack.enter_context(launching.warm(options.workers))
+        yield lambda: stack.enter_context(closing(_create(options)))
+
+
+def _create(options: Options) -> Engine:
     if options.engine == "inline":
         from mrtree.engines.inline import InlineEngine
 

@@ -21,11 +21,9 @@ from mrtree.engines.wire import WorkerEnd
 from mrtree.errors import MrtreeError
 from mrtree.loading import load
 from mrtree.store.database import Database
-from mrtree.tasks.link import CURSOR_BYTES, Cursor, Link
+from mrtree.tasks.link import CURSOR_BYTES, Cursor, Link, take_prints
 from mrtree.tasks.messages import Assignment, Briefing, Fatal, Order, Ready, Reply
 from mrtree.tasks.session import Session
-
-PRINTS_KEPT = 64 << 10
 
 
 def main(connection: Any, lifeline: Any) -> None:
@@ -87,9 +85,7 @@ def _serve(wire: WorkerEnd, inbox: Any, briefing: Briefing, slot: int, scratch: 
     program = load(briefing.recipe, briefing.options, briefing.sources).program
     session = Session(program, briefing, link, slot, scratch)
     link.take_prints()  # those of the job file's import, which belong to no shard
-    # Tables are millions of objects with no cycles, and the collector would walk them again and again.
     gc.freeze()
-    gc.set_threshold(100_000, 50, 100)
     orders: SimpleQueue[Order] = SimpleQueue()
 
     def listen() -> None:
@@ -105,19 +101,3 @@ def _serve(wire: WorkerEnd, inbox: Any, briefing: Briefing, slot: int, scratch: 
     wire.send(Ready())
     while True:  # in the main thread, where a mapper can use signals
         _guarded(wire, session.run, orders.get())
-
-
-def take_prints(fd: int) -> bytes:
-    """What is in the file, without its middle if that is much. Empties it."""
-    with suppress(OSError, ValueError, AttributeError):
-        sys.stdout.flush()
-    if not (size := os.fstat(fd).st_size):
-        return b""
-    half = PRINTS_KEPT // 2
-    text = (
-        os.pread(fd, size, 0)
-        if size <= 2 * half
-        else os.pread(fd, half, 0) + b"\n...\n" + os.pread(fd, half, size - half)
-    )
-    os.ftruncate(fd, 0)
-    return text

@@ -15,17 +15,12 @@ if TYPE_CHECKING:
     from mrtree.options import Options
     from mrtree.planning.stages import Program
 
-_WARM = 2  # workers that start while the job is loaded and its inputs are listed
-
 
 class LocalEngine(Pool[Worker]):
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.size = options.workers or usable_cores()
         self._memory = options.memory
-        self._unbriefed: list[Worker] = []
-        for _ in range(min(self.size, _WARM)):
-            self._unbriefed.append(Worker(self._memory))
 
     def begin(self, briefing: Briefing, program: Program, scratch: str) -> None:
         self.size = min(self.size, program.max_workers or self.size)
@@ -35,7 +30,7 @@ class LocalEngine(Pool[Worker]):
         return len(self._workers) < self.size
 
     def _start(self, number: int, slot: int) -> Worker:
-        worker = self._unbriefed.pop(0) if self._unbriefed else Worker(self._memory)
+        worker = Worker(self._memory)
         worker.brief(self._briefing, slot, f"{self._scratch}/{number}")
         return worker
 
@@ -63,8 +58,7 @@ class LocalEngine(Pool[Worker]):
         return {id: at for worker in self._workers.values() for id, at in worker.position.items()}
 
     def close(self) -> None:
-        workers = [*self._workers.values(), *self._unbriefed]
-        self._workers, self._unbriefed = {}, []
+        workers, self._workers = list(self._workers.values()), {}
         for worker in workers:
             if not worker.gone:
                 worker.stop()

@@ -7,17 +7,11 @@ import os
 import shutil
 import signal
 import socket
-import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from types import ModuleType
-
-import multiprocess
+from contextlib import suppress
 
 from mrtree import text
-from mrtree.engines import child
+from mrtree.engines import launching
 from mrtree.engines.pool import Hired
 from mrtree.engines.wire import SupervisorEnd
 from mrtree.errors import MrtreeError
@@ -26,53 +20,18 @@ from mrtree.tasks import link, messages
 from mrtree.tasks.blame import timed_out, users_stack
 from mrtree.tasks.messages import Assignment, Briefing, Message, Order
 
-_THREAD_LIMITS = (
-    "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS VECLIB_MAXIMUM_THREADS NUMEXPR_NUM_THREADS "
-    "POLARS_MAX_THREADS"
-)
 _GRACE = 1.5  # seconds that a worker has to time out a call of its own accord
-_starting = threading.Lock()
-
-
-@contextmanager
-def _as_a_worker_needs() -> Iterator[None]:
-    """Spawning passes on this process's environment, and would import its main script again."""
-    wanted = {name: "1" for name in _THREAD_LIMITS.split() if name not in os.environ} | {
-        "PYTHONHASHSEED": "0"
-    }
-    with _starting:
-        before, main = {name: os.environ.get(name) for name in wanted}, sys.modules["__main__"]
-        os.environ.update(wanted)
-        sys.modules["__main__"] = ModuleType("__main__")
-        # Until it leads its own group, a worker would get the terminal's Ctrl-C.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        try:
-            yield
-        finally:
-            sys.modules["__main__"] = main
-            for name, value in before.items():
-                if value is None:
-                    del os.environ[name]
-                else:
-                    os.environ[name] = value
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Worker(Hired):
-    """It starts at once, and loads the job when it is briefed."""
+    """It loads the job when it is briefed."""
 
     def __init__(self, memory: int | None) -> None:
         super().__init__()
         self._memory = memory
-        context = multiprocess.get_context("spawn")
-        ours, theirs = context.Pipe()
-        lifeline, self._lifeline = context.Pipe(duplex=False)
-        self._process = context.Process(target=child.main, args=(theirs, lifeline), name="mrtree-worker")
-        with _as_a_worker_needs():
-            self._process.start()
-        self.wire = SupervisorEnd(socket.socket(fileno=os.dup(ours.fileno())))
-        for connection in ours, theirs, lifeline:
-            connection.close()
+        self._process, connection, self._lifeline = launching.take()
+        self.wire = SupervisorEnd(socket.socket(fileno=os.dup(connection.fileno())))
+        connection.close()
         self.ready = self.gone = False
         self._scratch: str | None = None
         self._cursor = link.Cursor()
@@ -183,7 +142,7 @@ class Worker(Hired):
 
     def _read(self, name: str) -> bytes:
         with suppress(OSError), open(f"{self._scratch}/{name}", "r+b") as file:
-            return child.take_prints(file.fileno())
+            return link.take_prints(file.fileno())
         return b""
 
     def _kill(self) -> None:

@@ -75,7 +75,7 @@ def _find(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
 
 def gather(sources: Sources, names: Iterable[str] = ()) -> None:
     """Add the local ones of `names`, and all that any module in `sources` may import later. Runs none."""
-    wanted, scanned = set(names), set()
+    wanted, scanned = set(names), set[str]()
     while wanted or len(scanned) < len(sources):
         for name in wanted:
             _add(sources, name)

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from mrtree import text
 from mrtree.errors import MrtreeError, UsageError
@@ -80,7 +81,7 @@ def _list_files(
             inputs.add(argument, walker.walk(path))
         else:
             if not (os.path.islink(path) and inputs.forbids(path)):
-                inputs.add(argument, filters.listed([path]))
+                inputs.add(argument, _by_folder(filters.listed([path])))
             folders_of_files.add(os.path.dirname(path))
             continue
         sources[_absolute(path)] = None
@@ -88,11 +89,19 @@ def _list_files(
         sources[os.path.commonpath([os.path.abspath(folder) for folder in folders_of_files])] = None
     if options.manifest:
         paths = manifest_files.paths(options.manifest, options.null, options.root)
-        inputs.add(options.manifest, filters.listed(paths))
+        inputs.add(options.manifest, _by_folder(filters.listed(paths)))
         sources[_absolute(options.manifest)] = None
         if options.root:
             sources[os.path.abspath(options.root)] = None
     return Manifest(inputs.names, inputs.roots, len(walker.skipped), tuple(sources))
+
+
+def _folder_of(name: str) -> str:
+    return name[: name.rfind("/") + 1]
+
+
+def _by_folder(names: Iterable[str]) -> Iterator[list[str]]:
+    return (list(dict.fromkeys(some)) for _, some in groupby(names, _folder_of))
 
 
 class _Inputs:
@@ -118,20 +127,18 @@ class _Inputs:
         self.roots.append((len(self.names), STDIN))
         self.names.append(STDIN)
 
-    def add(self, root: str, found: Iterable[str]) -> None:
+    def add(self, root: str, found: Iterable[list[str]]) -> None:
+        """Each list lies in one folder, and repeats no name."""
         names, seen, first = self.names, self._seen, len(self.names)
-        folder = usual = None
-        respelled = False
-        for name in found:
-            if (here := name[: name.rfind("/") + 1]) != folder:
-                folder, usual = here, self._usual_spelling(here)
-                respelled = usual != here
-            if usual is None:
+        for some in found:
+            folder = _folder_of(some[0])
+            if (usual := self._usual_spelling(folder)) is None:
                 continue
-            identity = usual + name[len(here) :] if respelled else name
-            if identity not in seen:
-                seen.add(identity)
-                names.append(name if name != STDIN else "./-")
+            identities = some if usual == folder else [usual + name[len(folder) :] for name in some]
+            if not seen.isdisjoint(identities):
+                some = [name for name, it in zip(some, identities, strict=True) if it not in seen]
+            seen.update(identities)
+            names += some if folder else ["./-" if name == STDIN else name for name in some]
         if len(names) > first:
             self.roots.append((first, root))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
+import io
 import os
 import pickle
 import stat
@@ -83,30 +83,29 @@ def survey(items: ListedItems, how: Examining, spread: Spread, cache: Cache) -> 
 
 
 def _stat_all(open_all: bool, locations: list[str]) -> _Stats:
-    rows, errors = [], {}
+    stamps, ctimes, errors, size = [], [], {}, 0
+    look, pack, is_file = os.stat, PACKED.pack, stat.S_ISREG
     for location in locations:
         try:
-            found = os.stat(location)
-            if stat.S_ISREG(found.st_mode):
-                rows.append((found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+            found = look(location)
+            if is_file(found.st_mode):
+                size += found.st_size
+                ctimes.append(ctime := found.st_ctime_ns)
+                stamps.append(pack(found.st_size, found.st_mtime_ns, ctime, 0))
                 continue
-            errors[len(rows)] = "is a folder" if stat.S_ISDIR(found.st_mode) else "is not a regular file"
+            errors[len(stamps)] = "is a folder" if stat.S_ISDIR(found.st_mode) else "is not a regular file"
         except (OSError, ValueError) as error:
-            errors[len(rows)] = getattr(error, "strerror", None) or str(error)
-        rows.append((0, 0, 0))
-    pack = PACKED.pack
-    stamps = [pack(size, mtime, ctime, 0) for size, mtime, ctime in rows]
+            errors[len(stamps)] = getattr(error, "strerror", None) or str(error)
+        ctimes.append(0)
+        stamps.append(bytes(PACKED.size))
     marks = b"".join([stamp[:MARK] for stamp in stamps])
-    ctimes = [row[2] for row in rows]
     # An edge costs more than a stat. Of many inputs, only the newest are likely to be growing.
-    everything = range(len(rows))
-    for at in (
-        everything if open_all else heapq.nlargest(len(rows) // 32 + 8, everything, key=ctimes.__getitem__)
-    ):
-        if at not in errors:
-            with suppress(OSError), open(locations[at], "rb", buffering=0) as file:
-                stamps[at] = pack(*rows[at], edge(file.fileno(), rows[at][0]))
-    return _Stats(b"".join(stamps), marks, errors, sum(row[0] for row in rows), max(ctimes))
+    by_age = sorted(range(len(stamps)), key=ctimes.__getitem__)
+    for at in set(by_age if open_all else by_age[-(len(by_age) // 64 + 8) :]) - errors.keys():
+        with suppress(OSError), io.FileIO(locations[at]) as file:
+            *listed, _ = PACKED.unpack(stamps[at])
+            stamps[at] = pack(*listed, edge(file.fileno(), listed[0]))
+    return _Stats(b"".join(stamps), marks, errors, size, max(ctimes))
 
 
 def _outwait_clock(newest: int) -> None:

@@ -67,22 +67,27 @@ class Walker:
         self._forbids = forbids
         self._walked: set[tuple[int, int]] = set()
 
-    def walk(self, folder: str) -> Iterator[str]:
-        """The files below `folder`. Pipes and devices are not files; a broken link is a missing one."""
+    def walk(self, folder: str) -> Iterator[list[str]]:
+        """The files below `folder`, in lists that each lie in one folder.
+
+        Pipes and devices are not files; a broken link is a missing one.
+        """
         filters = self._filters
         stack = [iter(self._enter(folder, self._walked))]
         while stack:
+            files = []
             for entry in stack[-1]:
                 if entry.name[0] == "." and not self._hidden:
                     self._skip(entry.path)
                 elif entry.is_file(follow_symlinks=False) or self._links_to_input(entry):
-                    if not filters.active or filters.passes(entry.path):
-                        yield entry.path
+                    files.append(entry.path)
                 elif os.path.isdir(entry) and not filters.excludes(entry.path):
                     stack.append(iter(self._enter(entry.path, self._walked)))
                     break
             else:
                 stack.pop()
+            if files := list(filter(filters.passes, files)) if filters.active else files:
+                yield files
 
     def glob(self, pattern: str) -> list[tuple[str, bool]]:
         """The paths that match, each with whether it is a folder."""
@@ -99,11 +104,11 @@ class Walker:
         matches = [match for folder in folders for match in self._match(folder, parts[-1])]
         return sorted(matches, key=lambda match: match[0].replace("/", "\0"))
 
-    def expand(self, matches: Iterable[tuple[str, bool]]) -> Iterator[str]:
+    def expand(self, matches: Iterable[tuple[str, bool]]) -> Iterator[list[str]]:
         for path, is_folder in matches:
             if not is_folder:
                 if not self._filters.active or self._filters.passes(path):
-                    yield path
+                    yield [path]
             elif not self._filters.excludes(path):
                 yield from self.walk(path)
 

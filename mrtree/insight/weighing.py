@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 from numbers import Number
 from typing import Any
 
-from mrtree.blocks.held import Held
+from mrtree.blocks.encoding import Held
 
 
 def is_number(value: Any) -> bool:

@@ -9,7 +9,7 @@ from mrtree.errors import CallError, UsageError
 from mrtree.jobs.numerals import to_number
 
 
-def job(by: str, of: str, decimal: str | None = None) -> Job:
+def job(by: str, of: str, decimal: str | None = None) -> Job[Any, Any]:
     """`by` is one column or several with commas between; `decimal` is the decimal mark, `.` or `,`."""
     groups = tuple(name.strip() for name in by.split(","))
     if decimal not in (None, ".", ","):

@@ -126,7 +126,7 @@ def _build(recipe: Recipe, options: Options, sources: code.Sources) -> Program:
     elif recipe.settings:
         raise UsageError(f"{job_name(recipe)} has no parameters, so it takes no --set")
     if isinstance(found, Job):
-        return compile_job(found, options.each)
+        return compile_job(found, options)
     if not isinstance(found, Program):
         raise MrtreeError(f"{job_name(recipe)} must return a Job, not {type(found).__name__}")
     return found

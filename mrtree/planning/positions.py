@@ -55,7 +55,7 @@ class Spans:
         return self._items_before(stop) - self._items_before(start)
 
     def advance(self, start: int, stop: int, calls: int) -> int:
-        """Where a task of about so many calls ends. It is past `start`, and at an item's end if one is near."""
+        """Where a task of about so many calls ends: past `start`, and at an item's end if one is near."""
         if self._spans is None:
             return min(stop, start + max(calls, 1) * ITEM)
         target = self._calls_before(start) + max(calls, 1)

@@ -23,12 +23,13 @@ from mrtree.blocks.encoding import Run
 from mrtree.planning.events import ShardState
 from mrtree.planning.positions import ITEM, Spans, item_end
 from mrtree.planning.retrying import ALIKE, Doubt, Tries
-from mrtree.planning.shuffle import KeyRange, key_ranges
+from mrtree.planning.shuffle import WIDEST, KeyRange, key_ranges, sorted_runs
 from mrtree.planning.stages import Policy
 from mrtree.planning.tree import Shard
 from mrtree.planning.work import Death, Map, Merge, Miss, Partial, Piece, fingerprint
 
 _SHORTEST_TASK = 0.05  # seconds
+_FEW_RUNS = 4
 
 
 class Known(Protocol):
@@ -241,7 +242,7 @@ class Scheduler:
             self._close(leaf)
 
     def _task_size(self, slots: int) -> int:
-        """A fair share of what is left, so that tasks shrink toward the end and all workers finish together."""
+        """A fair share of what is left, so that tasks shrink toward the end and workers finish together."""
         if self._policy.concurrency:
             return min(self._unassigned // slots, max(4 * self._policy.concurrency, 256))
         if self._per_call is None:
@@ -360,8 +361,8 @@ class Scheduler:
     # Reducing
 
     def _reduce(self, node: Node, partial: Partial, parts: Iterable[Run], sealed: bool) -> None:
-        runs = [run for run in parts if run]
-        if not self._keyed or not runs or (len(runs) == 1 and sealed and node.parent):
+        runs = [run for part in parts for run in (sorted_runs(part) if self._keyed else [part]) if run]
+        if not self._keyed or not runs or (node.parent and sealed and len(runs) <= self._unmerged(node)):
             self._create(node, replace(partial, run=tuple(chain.from_iterable(runs))))
             return
         node.state, node.partial = "reducing", partial
@@ -373,6 +374,11 @@ class Scheduler:
                 self._fill(work, stored.run)
             else:
                 self._merges.append(work)
+
+    def _unmerged(self, node: Node) -> int:
+        """How many runs a shard may pass up as they are. Merging a few costs more than it saves above."""
+        assert node.parent
+        return 1 if node.children else min(_FEW_RUNS, max(1, WIDEST // len(node.parent.children)))
 
     def _range_fingerprint(self, work: _Range) -> bytes:
         assert work.node.partial

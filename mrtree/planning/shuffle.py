@@ -15,6 +15,7 @@ from mrtree.blocks.keys import Rank, rank
 # stored one is found again.
 _ROWS = 400_000
 _BYTES = 8 << 20
+WIDEST = 80  # runs that are merged at once; each holds a block in memory
 
 
 class KeyRange(NamedTuple):
@@ -25,6 +26,12 @@ class KeyRange(NamedTuple):
 
 def _cost(ref: BlockRef) -> float:
     return max(ref.rows / _ROWS, ref.size / _BYTES)
+
+
+def sorted_runs(blocks: Run) -> list[Run]:
+    """A leaf's partial may be several runs, one after the other. A new one begins where the keys fall."""
+    falls = [at for at, (a, b) in enumerate(pairwise(blocks), 1) if rank(b.first) <= rank(a.last)]
+    return [blocks[start:stop] for start, stop in pairwise([0, *falls, len(blocks)])]
 
 
 def key_ranges(runs: Sequence[Run]) -> list[KeyRange]:

@@ -121,10 +121,12 @@ class Program:
 
     def given(self, options: Options) -> Program:
         """This program, with the options that override its own settings."""
-        first, *rest = (
-            replace(stage, policy=stage.policy.given(replace(options, **dict.fromkeys(stage.keeps))))
-            for stage in self.stages
-        )
+
+        def overridden(stage: Stage) -> Stage:
+            kept: dict[str, Any] = dict.fromkeys(stage.keeps)
+            return replace(stage, policy=stage.policy.given(replace(options, **kept)))
+
+        first, *rest = map(overridden, self.stages)
         reading = Reading(
             options.encoding or first.reading.encoding, options.delimiter or first.reading.delimiter
         )

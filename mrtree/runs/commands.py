@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -25,11 +25,12 @@ from mrtree.store.jobs import StoredJob
 from mrtree.store.records import JobRecord
 
 
-def start(recipe: Recipe, inputs: Sequence[str], options: Options, view: View) -> None:
-    with interruptible(), closing(engines.create(options)) as engine:
-        loaded = preparing.load_job(recipe, options)
-        to = delivering.destination(preparing.output_of(loaded, options), options, loaded.program.shape)
-        _run(preparing.prepare(loaded, inputs, options), engine, view, to)
+def start(
+    recipe: Recipe, inputs: Sequence[str], options: Options, engine: engines.Engine, view: View
+) -> None:
+    loaded = preparing.load_to_run(recipe, options)
+    to = delivering.destination(preparing.output_of(loaded, options), options, loaded.program.shape)
+    _run(preparing.prepare(loaded, inputs, options), engine, view, to)
 
 
 def resume(id: str, changes: Mapping[str, Any], keep_done: bool, view: View) -> None:
@@ -44,8 +45,9 @@ def resume(id: str, changes: Mapping[str, Any], keep_done: bool, view: View) -> 
             raise MrtreeError(f"{record.id} was run from Python. To finish it, make the same call again")
         options = saved_options(record, changes)
         enter_folder(record)
-        with closing(engines.create(options)) as engine:
-            loaded = preparing.load_job(record.recipe, options)
+        with engines.started(options) as make_engine:
+            engine = make_engine()
+            loaded = preparing.load_to_run(record.recipe, options)
             to = delivering.destination(preparing.output_of(loaded, options), options, loaded.program.shape)
             job = Prepared(loaded, options, manifest, os.fspath(folder))
             _run(job, engine, view, to, resumed=True, keep_done=keep_done)

@@ -25,7 +25,8 @@ def one_failure(failure: Failure) -> str:
 
 def hopeless(calls: int, first: Failure) -> str:
     return (
-        f"Stopped, since the first {calls:,} calls all failed the same way. The first was\n{one_failure(first)}\n"
+        f"Stopped, since the first {calls:,} calls all failed the same way. The first was\n"
+        f"{one_failure(first)}\n"
         "To go on regardless, pass --tolerate or --allow-incomplete."
     )
 

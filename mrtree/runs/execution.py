@@ -1,4 +1,4 @@
-"""One run of a job, from its lock to its last record. `run`, `resume` and the library all come through here."""
+"""One run of a job, from its lock to its last record. `run`, `resume` and the library all come here."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def saved_eras(record: JobRecord) -> list[list[Era]]:
 def current_eras(job: Prepared, grounds: dict[str, str], epoch: str) -> list[Era]:
     first = job.loaded.program.stages[0]
     chunk_size = staging.split_size(first, job.options) if first.each == "chunk" else None
-    return versions.eras(job.loaded, grounds, epoch, chunk_size)
+    return versions.eras(job.loaded, job.options, grounds, epoch, chunk_size)
 
 
 def retries_tolerated(before: JobRecord | None, resumed: bool) -> bool:
@@ -150,7 +150,7 @@ class _Execution:
             which = "an unrelated"
         else:
             return
-        yield f"This run replaces {which} manifest of {before.id}. To keep two jobs apart, give each a --name."
+        yield f"This run replaces {which} manifest of {before.id}. To keep two jobs apart, use --name."
 
     def _record(self, grounds: dict[str, str], epoch: str, run_id: str) -> JobRecord:
         recipe, program = self._job.loaded.recipe, self._program

@@ -239,8 +239,10 @@ class Journal:
                 self._view(events.Counted(record.counters))
             counts = record.inputs, record.inputs_reused, record.inputs_failed
             tolerated = sum(failure.tolerated for failure in self.failures)
-            ending = record.rows, record.depth, seconds, record.held_up_by
-            self._view(events.RunEnded(record.id, state, *counts, tolerated, *ending))
+            result = record.rows, record.depth
+            self._view(
+                events.RunEnded(record.id, state, *counts, tolerated, *result, seconds, record.held_up_by)
+            )
 
     def _straggler(self, seconds: float) -> str | None:
         """One call that took much of the run, and far longer than most."""

@@ -31,6 +31,13 @@ class Prepared:
         return os.path.basename(self.folder)
 
 
+def load_to_run(recipe: Recipe, options: Options) -> Loaded:
+    loaded = load_job(recipe, options)
+    if loaded.program.check:
+        loaded.program.check()
+    return loaded
+
+
 def load_job(recipe: Recipe, options: Options) -> Loaded:
     if options.engine == "inline" and options.timeout:
         raise UsageError("--timeout needs a worker to stop, so it cannot go with --engine inline")

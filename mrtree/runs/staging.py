@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from mrtree.blocks.encoding import Run
 from mrtree.blocks.writing import RunWriter
 from mrtree.errors import UsageError
 from mrtree.inputs.items import Items, ListedItems, StoredItems
@@ -82,7 +83,7 @@ def listed_items(
 
 def object_items(objects: Iterable[Any], database: Database) -> StoredItems:
     """A library call's objects go to the store as they come, each under its number."""
-    rest, runs = iter(objects), []
+    rest, runs = iter(objects), list[tuple[str, Run]]()
     while some := list(islice(rest, _OBJECTS)):
         first = len(runs) * _OBJECTS
         writer = RunWriter(StoredBlocks(database), keyed=False)

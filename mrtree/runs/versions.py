@@ -72,13 +72,19 @@ def changes(before: dict[str, str], now: dict[str, str]) -> list[str]:
     return [words for words in {**now, **before} if before.get(words) != now.get(words)]
 
 
-def eras(loaded: Loaded, grounds: dict[str, str], epoch: str, chunk_size: int | None) -> list[Era]:
+def eras(
+    loaded: Loaded, options: Options, grounds: dict[str, str], epoch: str, chunk_size: int | None
+) -> list[Era]:
     """One for each stage."""
+    model = options.model, options.context_tokens
     code = [ground for ground in grounds.items() if ground[0].startswith(_CODE)]
     rest = [ground for ground in grounds.items() if not ground[0].startswith(_CODE)]
     return [
         Era(
-            fingerprint(epoch, index, stage.each, chunk_size, rest, _version(stage.map_version, code)),
+            fingerprint(
+                *(epoch, index, stage.each, chunk_size, rest),
+                *(_version(stage.map_version, code), model if stage.costly else None),
+            ),
             fingerprint(_version(stage.reduce_version, code)),
         )
         for index, stage in enumerate(loaded.program.stages)

@@ -84,8 +84,8 @@ def _open(folder: str) -> Database:
         if version is not None and int(version) > FORMAT:
             id = os.path.basename(folder)
             raise MrtreeError(
-                f"the store of {id} has format {int(version)}, from a newer mrtree; this one reads format {FORMAT}."
-                f"\nUpgrade mrtree, or start over with: mrtree rm {id}"
+                f"the store of {id} has format {int(version)}, from a newer mrtree; "
+                f"this one reads format {FORMAT}.\nUpgrade mrtree, or start over with: mrtree rm {id}"
             )
     except BaseException:
         database.close()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -17,6 +20,7 @@ IDLE, CALLING, READING, SETTING_UP = range(4)
 NO_TASK = -1
 _NUMBERS = 64
 CURSOR_BYTES = 512
+_PRINTS_KEPT = 64 << 10
 
 
 class Cursor:
@@ -91,3 +95,19 @@ class Link:
         id = addresses.block_id(data)
         self.send(Put(addresses.BLOCK + id, data, [addresses.BLOCK + held for held in holds]))
         return id
+
+
+def take_prints(fd: int) -> bytes:
+    """What is in the file, without its middle if that is much. Empties it."""
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    if not (size := os.fstat(fd).st_size):
+        return b""
+    half = _PRINTS_KEPT // 2
+    text = (
+        os.pread(fd, size, 0)
+        if size <= 2 * half
+        else os.pread(fd, half, 0) + b"\n...\n" + os.pread(fd, half, size - half)
+    )
+    os.ftruncate(fd, 0)
+    return text

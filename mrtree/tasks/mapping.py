@@ -6,9 +6,11 @@ How the calls are made is left to a subclass: one by one (`serial`), or side by 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
+from mrtree.blocks.encoding import Columns
 from mrtree.errors import CallError
 from mrtree.inputs.file import File
 from mrtree.inputs.items import ListedItems
@@ -22,14 +24,14 @@ from mrtree.tasks.feeding import Section, sections
 from mrtree.tasks.link import Link
 from mrtree.tasks.memos import SLOW, Memos
 from mrtree.tasks.messages import Assignment, Done
-from mrtree.tasks.pairs import chunks
+from mrtree.tasks.pairs import checked_columns, chunks
 from mrtree.tasks.services import Call
 
 CHECKPOINT = 1.5  # seconds: the most work that a kill can cost, beside the calls in flight
 
 
 def verify(file: File) -> None:
-    """A mapper may read its file by its path, so a file that it did not read through mrtree is checked too."""
+    """A mapper may read its file by its path, so one that was not read through mrtree is checked too."""
     if not file._verified and file._stamp:
         verify_path(file._location, file._stamp)
 
@@ -115,9 +117,10 @@ class Mapping:
             self.cut(section.stop)
         return self.end_section(section, perf_counter() - began)
 
-    def outcome(self, argument: Any, result: Any) -> Outcome:
-        """Runs the rest of the call, if it is a generator."""
-        outcome = gather(chunks(result, self.link), self.stage.fold, self.link)
+    def outcome(self, argument: Any, result: Any, early: Columns | None = None) -> Outcome:
+        """Runs the rest of the call, if it is a generator. `early` is what it has given so far."""
+        taken = [checked_columns(*early, self.link)] if early and early[0] else []
+        outcome = gather(chain(taken, chunks(result, self.link)), self.stage.fold, self.link)
         if self.stage.each == "file":
             verify(argument)
         return outcome

@@ -1,4 +1,4 @@
-"""What the coordinator and a worker say to each other. A worker's messages arrive in the order it sent them."""
+"""What the coordinator and a worker say to each other. A worker's messages arrive in order."""
 
 from __future__ import annotations
 

@@ -1,13 +1,13 @@
 """Checking what a call gave, before any of it joins what other calls gave.
 
-Checks run over whole columns, in C. Only when one fails is the guilty pair looked for.
+Keys and values are checked by whole columns, in C. Only when that fails is the guilty one looked for.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import islice
-from operator import countOf, itemgetter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby, islice
+from operator import countOf
 from typing import Any
 
 from mrtree.blocks import keys as key_order
@@ -20,32 +20,42 @@ from mrtree.text import brief_repr
 CHUNK = 2048
 
 _NUMBERS = {int, float, bool, type(None)}
-_first, _second = itemgetter(0), itemgetter(1)
 _RULE = "a mapper returns or yields (key, value) pairs, or returns a mapping or None"
 
 
-def checked(pairs: list[Any], blocks: Blocks) -> Pairs:
-    if countOf(map(type, pairs), tuple) != len(pairs) or countOf(map(len, pairs), 2) != len(pairs):
-        for pair in pairs:
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
+def _checked(pairs: Iterable[Any], blocks: Blocks) -> Pairs:
+    keys, values = [], []
+    for pair in pairs:
+        match pair:
+            case key, value:  # which no text of two letters matches
+                keys.append(key)
+                values.append(value)
+            case _:
                 raise CallError(f"{_RULE}; this one gave {brief_repr(pair)} as a pair")
-    return checked_columns(list(map(_first, pairs)), list(map(_second, pairs)), blocks)
+    return checked_columns(keys, values, blocks)
 
 
-def checked_columns(keys: Collection[Any], values: Collection[Any], blocks: Blocks) -> Pairs:
+def checked_columns(keys: list[Any], values: list[Any], blocks: Blocks) -> Pairs:
     if not keys:
-        return Pairs((), (), True, 0, 0)
+        return Pairs((), (), int, 0, 0)
     if not key_order.all_plain(keys):
         keys = list(map(key_order.plain, keys))
-    kind = type(next(iter(values)))
+    kind = type(values[0])
     kinds = {kind} if countOf(map(type, values), kind) == len(values) else set(map(type, values))
     if kinds <= _NUMBERS:
         size = 0
     elif kinds in ({str}, {bytes}):
-        size = sum(map(len, values)) + 8 * len(values)
+        size = _text_size(values)
     else:
-        size = 2 * stored_size(list(values), blocks) + 64 * len(values)  # objects outweigh their pickles
-    return Pairs(keys, values, kinds == {int}, _key_bytes(next(iter(keys))), size)
+        size = 2 * stored_size(values, blocks) + 64 * len(values)  # objects outweigh their pickles
+    return Pairs(keys, values, kind if len(kinds) == 1 else None, _key_bytes(keys[0]), size)
+
+
+def _text_size(values: list[Any]) -> int:
+    """One object that many pairs in a row share, as an input's name is, takes its room once."""
+    if len(values) > 8 and values[0] is values[1] and values[-1] is values[-2]:
+        return sum(len(value) + 56 for value, _ in groupby(values))
+    return sum(map(len, values)) + 56 * len(values)
 
 
 def stored_size(values: list[Any], blocks: Blocks) -> int:
@@ -78,6 +88,6 @@ def chunks(result: Any, blocks: Blocks) -> Iterator[Pairs]:
     ):
         raise CallError(f"{_RULE}; this one returned a single pair. Yield it, or return it in a list")
     rest, size = iter(result), 64
-    while pairs := list(islice(rest, size)):
-        yield (chunk := checked(pairs, blocks))
+    while (chunk := _checked(islice(rest, size), blocks)).keys:
+        yield chunk
         size = max(1, min(4 * CHUNK, 8 * size, size * (2 << 20) // chunk.weight))

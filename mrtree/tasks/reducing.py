@@ -12,6 +12,7 @@ from mrtree.blocks.merging import merge
 from mrtree.blocks.tables import all_ints
 from mrtree.blocks.writing import RunWriter
 from mrtree.errors import CallError
+from mrtree.planning.shuffle import WIDEST
 from mrtree.planning.work import Cause, Merge, Miss
 from mrtree.tasks.blame import blame, broken
 from mrtree.tasks.link import BASE, CALLING, IDLE, OFFSET, PHASE, Link
@@ -19,7 +20,6 @@ from mrtree.tasks.messages import Assignment, Done
 from mrtree.tasks.pairs import stored_size
 from mrtree.text import brief_repr, count
 
-_WIDEST = 64  # runs at once; each holds a block in memory
 _LISTED = 100  # failed keys
 
 
@@ -36,7 +36,10 @@ class Reducing:
         # A list that is the result as it is may stay in its own blocks. Any other result is a user's value.
         states = not task.root or fold.is_plain
         for_stage = task.root and self._order.for_stage
-        writer = RunWriter(self._link, keyed=True, fold=fold if states else None, for_stage=for_stage)
+        final = task.root and not for_stage
+        writer = RunWriter(
+            self._link, keyed=True, fold=fold if states else None, for_stage=for_stage, final=final
+        )
         run: Run = ()
         try:
             for columns in self._merge(self._narrowed(task.runs)):
@@ -54,8 +57,8 @@ class Reducing:
         return merge(runs, self._fold, self._link, self._task.low, self._task.high, broken)
 
     def _narrowed(self, runs: Sequence[Run]) -> Sequence[Run]:
-        while len(runs) > _WIDEST:
-            runs = [self._joined(runs[at : at + _WIDEST]) for at in range(0, len(runs), _WIDEST)]
+        while len(runs) > WIDEST:
+            runs = [self._joined(runs[at : at + WIDEST]) for at in range(0, len(runs), WIDEST)]
         return runs
 
     def _joined(self, runs: Sequence[Run]) -> Run:

@@ -1,19 +1,21 @@
 """Making a task's calls one by one. This is the hot loop: a job may make millions of calls a second.
 
-A quick call with few pairs only adds them to a list, and notes where they end. That list is checked and folded
-in bulk. Any other call is settled by itself, after the list.
+A quick call with few pairs only adds them to two columns, and notes where they end. Those are checked and
+folded in bulk. Any other call is settled by itself, after them.
 """
 
 from __future__ import annotations
 
 import gc
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise, starmap
 from time import perf_counter
 from types import GeneratorType
 from typing import Any
 
+from mrtree.blocks.encoding import Columns
 from mrtree.errors import CallError
 from mrtree.planning.permits import Request
 from mrtree.tasks.collecting import Outcome
@@ -22,17 +24,20 @@ from mrtree.tasks.link import BASE, CALLING, IDLE, OFFSET, PHASE, READING
 from mrtree.tasks.mapping import Mapping, verify
 from mrtree.tasks.memos import SLOW, Recalled
 from mrtree.tasks.messages import Release
-from mrtree.tasks.pairs import CHUNK, checked
+from mrtree.tasks.pairs import CHUNK, checked_columns
 
 _WARY_CALLS = 48  # after a slow line or record, so many more are expected to be slow
+_STORING = 3e-6  # seconds for each pair. A call that is no slower than that is as well made again
 _BULK_BYTES = 1 << 20
+_DICTS = {dict, Counter, defaultdict}
 
 
 class SerialMapping(Mapping):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._slots = self.link.cursor.slots
-        self._pairs: list[Any] = []
+        self._keys: list[Any] = []
+        self._values: list[Any] = []
         self._offsets: list[int] = []  # of the calls that gave them
         self._ends: list[int] = []
         self._base = 0
@@ -45,15 +50,15 @@ class SerialMapping(Mapping):
 
     def call_all(self, section: Section, calls: Iterable[tuple[int, Any]]) -> int | None:
         base, slots, function = section.base, self._slots, self.function
-        if base != self._base:
+        if base != self._base or len(self._ends) > 8 * CHUNK:
             self.catch_up()
             self._base = base
         if self.order.recall:
             function = self._unless_recalled
         if self.stage.policy.rate:
             calls = self._paced(calls, self.stage.policy.rate)
-        pairs, files, clock, due = self._pairs, self.stage.each == "file", perf_counter, self.due
-        extend, note_offset, note_end = pairs.extend, self._offsets.append, self._ends.append
+        keys, values, offsets, ends = self._keys, self._values, self._offsets, self._ends
+        files, clock, due = self.stage.each == "file", perf_counter, self.due
         limit = 0 if self._wary else self._bulk
         digest = None
         slots[PHASE], slots[BASE], slots[OFFSET] = IDLE, base, section.start - base
@@ -64,24 +69,34 @@ class SerialMapping(Mapping):
             if not limit:
                 digest = self._digest(base + offset, argument)
             try:
-                result = function(argument)
-                kind = type(result)
-                if kind is GeneratorType:
-                    extend(islice(result, limit))  # if that was not all, the list is now too long to go on
-                elif (kind is list or kind is dict) and len(result) < limit:
-                    extend(result if kind is list else result.items())
-                    result, kind = None, GeneratorType
-                if (kind is GeneratorType or result is None) and (end := len(pairs)) < limit:
+                rest = function(argument)  # becomes None when all of it is in the columns
+                kind = type(rest)
+                if kind is GeneratorType or (kind is list and (rest := iter(rest))):
+                    for pair in rest:
+                        match pair:
+                            case key, value if len(keys) < limit:
+                                keys.append(key)
+                                values.append(value)
+                            case _:
+                                rest = chain([pair], rest)
+                                break
+                    else:
+                        rest = None
+                elif kind in _DICTS and len(keys) + len(rest) < limit:
+                    keys += rest
+                    values += rest.values()
+                    rest = None
+                if rest is None and limit:
                     now = clock()
                     if now - then < SLOW and now < due:
-                        if files:
+                        if files and not argument._verified:
                             verify(argument)
-                        note_offset(offset)
-                        note_end(end)
+                        offsets.append(offset)
+                        ends.append(len(keys))
                         then = now
                         continue
                 early = self._take_back()
-                outcome = result.outcome if kind is Recalled else self._outcome(argument, early, result)
+                outcome = rest.outcome if kind is Recalled else self.outcome(argument, rest, early)
             except BaseException as error:
                 slots[PHASE] = IDLE
                 self._take_back()
@@ -118,29 +133,28 @@ class SerialMapping(Mapping):
                 self._slots[PHASE] = CALLING
             yield offset, argument
 
-    def _take_back(self) -> list[Any]:
+    def _take_back(self) -> Columns:
         """The pairs that the current call has added."""
         start = self._ends[-1] if self._ends else 0
-        early = self._pairs[start:]
-        del self._pairs[start:]
+        early = self._keys[start:], self._values[start:]
+        del self._keys[start:], self._values[start:]
         return early
-
-    def _outcome(self, argument: Any, early: list[Any], result: Any) -> Outcome:
-        return self.outcome(argument, chain(early, result or ()) if early else result)
 
     def _settle(self, position: int, outcome: Outcome, seconds: float, digest: bytes | None) -> None:
         self._wary = max(self._wary - 1, 0)
-        if (seconds > SLOW or self.stage.costly) and not outcome.stored_at:
+        storing = _STORING * sum(len(pairs.keys) for pairs in outcome.pairs)
+        if (seconds > SLOW + storing or self.stage.costly) and not outcome.stored_at:
             self.collector.took(seconds, position)
             if not self.memos.by_argument:
                 digest = self.memos.digest(position, None)
             if digest:
                 outcome = self.memos.store(digest, position, outcome, self.call)
             self._wary = _WARY_CALLS if self.memos.by_argument or self.stage.costly else 0
-            gc.collect(0)  # see `engines.child`: one slow call may have left much behind
+        if seconds > 0.1:
+            gc.collect(0)  # it runs seldom in a worker, and one slow call may have left much behind
         self.catch_up()
         self.collector.accept(position, position + self.step, outcome)
-        for pairs in outcome.pairs[:1]:
+        for pairs in outcome.pairs[-1:]:
             self._bulk = max(
                 2, min(4 * self._bulk, CHUNK, _BULK_BYTES * len(pairs.keys) // (pairs.weight or 1))
             )
@@ -149,16 +163,16 @@ class SerialMapping(Mapping):
         if not self._ends:
             return
         self._slots[PHASE] = IDLE
+        keys, values = self._keys, self._values
         try:
-            bulk = checked(self._pairs, self.link)
+            bulk = checked_columns(keys, values, self.link)
         except CallError:
-            for offset, (start, end) in zip(self._offsets, pairwise([0, *self._ends]), strict=True):
+            for offset, part in zip(self._offsets, starmap(slice, pairwise([0, *self._ends])), strict=True):
                 try:
-                    self.collector.add(checked(self._pairs[start:end], self.link), 1)
+                    self.collector.add(checked_columns(keys[part], values[part], self.link), 1)
                 except CallError as error:
                     self.fail(self._base + offset, self.cause(error))
         else:
             self.collector.add(bulk, len(self._ends))
-        self._pairs.clear()
-        self._offsets.clear()
-        self._ends.clear()
+        for column in keys, values, self._offsets, self._ends:
+            column.clear()

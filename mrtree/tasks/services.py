@@ -80,7 +80,7 @@ def source() -> Source:
 
 @contextmanager
 def permit(pool: str, limit: int | None, costs: Sequence[tuple[str, float]] = ()) -> Iterator[int]:
-    """Hold one of a job-wide pool's slots. Each grant moves each meter on by its seconds, and waits for it."""
+    """Hold a slot of a job-wide pool. Each grant moves each meter on by its seconds, and waits for it."""
     link = _session().link
     ticket, grant = link.ask(Request(pool, limit, tuple(costs)))
     try:

@@ -1,4 +1,4 @@
-"""What `shared` makes is written to one file, which every worker maps: its large buffers are in memory once."""
+"""What `shared` makes goes to one file, which every worker maps: its large buffers are in memory once."""
 
 from __future__ import annotations
 
