@@ -48,7 +48,7 @@ SECTIONS = {
             "With no placeholder, the item is on stdin.",
         ),
         Option("--map-output PATTERN", "Keep each call's stdout, or its file {out}, under this name."),
-        Option("--combine CMD", "Shrink sorted key<TAB>value lines, at every level."),
+        Option("--combine CMD", "Shrink each call's key<TAB>value lines, which it reads sorted."),
         Option("--reduce NAME|CMD", "A built-in reducer, or a command that reads all the sorted lines."),
         Option("--merge CMD", "Merge the files {in} to stdout or {out}, as a tree."),
     ],

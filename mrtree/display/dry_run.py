@@ -9,6 +9,7 @@ from mrtree.display import wording
 from mrtree.display.frame import tree_lines
 from mrtree.display.lines import Line
 from mrtree.display.outline import Fold
+from mrtree.display.printing import paragraph
 from mrtree.display.progress import Node, StageProgress, level_widths
 from mrtree.insight.preview import Preview, StagePreview
 from mrtree.planning.events import ShardChanged, ShardState, StageStarted
@@ -22,7 +23,7 @@ def dry_run_lines(found: Preview, width: int) -> list[Line]:
     inputs = count(found.inputs, "input") + wording.aside({"hidden skipped": found.hidden})
     about = [inputs, text.size(first.size), wording.shape(level_widths(first.root))]
     lines: list[Line] = [[(found.id, "bold"), (" dry run", "cyan"), (f": {', '.join(about)}", "")]]
-    lines += [[(it, "yellow")] for notice in found.notices for it in text.printable_lines(notice).split("\n")]
+    lines += [line for notice in found.notices for line in paragraph(notice, "yellow")]
     tree = tree_lines(_as_progress(first), width, _TREE_ROWS, unfold=True, note=partial(_note, first.keyed))
     lines += [[], *tree, []]
     if found.changes:
@@ -32,7 +33,7 @@ def dry_run_lines(found: Preview, width: int) -> list[Line]:
     for number, name in enumerate(found.later, len(found.stages) + 1):
         lines.append([(f"Stage {number}, {printable(name)}: would run where its items then differ.", "")])
     lines.append([(f"Would write {printable(found.output) if found.output else 'to stdout'}.", "")])
-    return lines + ([[], *([(line, "")] for line in found.estimate)] if found.estimate else [])
+    return [*lines, [], *paragraph("\n".join(found.estimate))] if found.estimate else lines
 
 
 def _first_stage(found: Preview) -> list[Line]:

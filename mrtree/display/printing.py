@@ -6,7 +6,8 @@ import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
-from mrtree.display.lines import Line, encoded, joined, pad, width_of
+from mrtree.display.lines import Line, Style, encoded, joined, pad, width_of
+from mrtree.text import printable_lines
 
 
 def page_width() -> int:
@@ -16,6 +17,11 @@ def page_width() -> int:
 def print_lines(lines: Iterable[Line]) -> None:
     for line in lines:
         print(encoded(line, sys.stdout))
+
+
+def paragraph(text: str, style: Style = "", indent: str = "") -> list[Line]:
+    """Anyone's text, of any number of lines."""
+    return [[(indent + line, style)] for line in printable_lines(text).split("\n")]
 
 
 def table(rows: Sequence[Sequence[Line]], right: Sequence[int] = ()) -> list[Line]:

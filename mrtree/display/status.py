@@ -13,7 +13,7 @@ from mrtree import text
 from mrtree.display import wording
 from mrtree.display.frame import JOB_STYLES, failure_lines, stage_lines, tree_lines
 from mrtree.display.lines import Line, joined
-from mrtree.display.printing import table
+from mrtree.display.printing import paragraph, table
 from mrtree.display.progress import StageProgress, level_widths, replayed
 from mrtree.errors import MrtreeError
 from mrtree.insight.stored import StoredTree, trees
@@ -145,9 +145,7 @@ def job_lines(job: StoredJob, width: int) -> list[Line]:
         lines += [[], *_failures(record.id, failures, width)]
     remarks = [record.error, record.held_up_by, *_next_steps(job, failures)]
     closing = "\n".join(filter(None, remarks))
-    return lines + (
-        [[], *([(it, "")] for it in text.printable_lines(closing).split("\n"))] if closing else []
-    )
+    return [*lines, [], *paragraph(closing)] if closing else lines
 
 
 def _telling(stages: list[StageProgress]) -> StageProgress | None:

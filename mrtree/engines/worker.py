@@ -17,7 +17,7 @@ from mrtree.engines.wire import SupervisorEnd
 from mrtree.errors import MrtreeError
 from mrtree.planning.work import Cause, Death, Map
 from mrtree.tasks import link, messages
-from mrtree.tasks.blame import timed_out, users_stack
+from mrtree.tasks.blame import ended_with, timed_out, users_stack
 from mrtree.tasks.messages import Assignment, Briefing, Message, Order
 
 _GRACE = 1.5  # seconds that a worker has to time out a call of its own accord
@@ -75,7 +75,7 @@ class Worker(Hired):
             self._process.join(0.5)
         # A child that it forked may keep the pipe open, so only the exit code tells.
         if (code := self._process.exitcode) is not None:
-            return self._bury(Cause(_describe(code)))
+            return self._bury(Cause(ended_with(code)))
         if self.wire.ended:
             return self._bury(Cause("closed the worker's pipe"))
         if self._memory and now > self._next_weighing:
@@ -166,11 +166,3 @@ class Worker(Hired):
         self.wire.socket.close()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
-
-
-def _describe(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    with suppress(ValueError):
-        return f"killed by {signal.Signals(-code).name}"
-    return f"killed by signal {-code}"

@@ -7,7 +7,7 @@ input. The first stage reads the manifest, and each later one the result of the 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -114,6 +114,8 @@ class Program:
     uses_model: bool = False  # else the model options are refused
     # Raises if the run could only fail, as without an API key. Called once, before any work.
     check: Callable[[], None] | None = None
+    # From the names of a manifest, the places of those that are the job's own outputs, and so no inputs.
+    sift: Callable[[Sequence[str]], set[int]] | None = None
     # Lines for --dry-run, from the arguments that the first stage would be called with.
     estimate: Callable[[Iterator[Any]], Iterable[str]] | None = None
     # The depth to report in place of the trees', from the rows of the result.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -61,11 +62,20 @@ def prepare(loaded: Loaded, inputs: Sequence[str], options: Options) -> Prepared
     output = output_of(loaded, options)
     never = [state, *map(os.path.abspath, (output, endings.missing_file(output)) if output else ())]
     manifest = list_inputs(program.inputs or inputs, options, each=program.stages[0].each, never=never)
+    if program.sift:
+        manifest = _without(manifest, program.sift(manifest.names))
     id = versions.job_id(loaded.recipe, manifest.sources, options)
     if limit := options.limit:
         roots = [root for root in manifest.roots if root[0] < limit]
         manifest = replace(manifest, names=manifest.names[:limit], roots=roots)
     return Prepared(loaded, options, manifest, os.path.join(state, id))
+
+
+def _without(manifest: Manifest, dropped: set[int]) -> Manifest:
+    places = sorted(dropped)
+    roots = {first - bisect_left(places, first): root for first, root in manifest.roots}
+    names = [name for place, name in enumerate(manifest.names) if place not in dropped]
+    return replace(manifest, names=names, roots=list(roots.items()))
 
 
 @contextmanager

@@ -5,8 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import re
+import signal
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 
 from mrtree.blocks.folds import Broken
 from mrtree.errors import CallError, MrtreeError
@@ -83,6 +85,14 @@ def _chain(first: traceback.TracebackException) -> Iterator[traceback.TracebackE
 
 def timed_out(seconds: float) -> Cause:
     return Cause(f"timed out after {seconds:g}s", sort="timed out")
+
+
+def ended_with(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    with suppress(ValueError):
+        return f"killed by {signal.Signals(-code).name}"
+    return f"killed by signal {-code}"
 
 
 def users_stack(dump: str) -> str:

@@ -1,0 +1,67 @@
+"""`--map-output`: a file for each input, which appears whole or not at all."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from mrtree.errors import UsageError
+from mrtree.planning.work import fingerprint
+from mrtree.shell import syntax
+from mrtree.text import printable
+
+
+class KeptFiles:
+    def __init__(self, pattern: str, of_files: bool) -> None:
+        self._pattern, self._of_files = pattern, of_files
+        used = set(syntax.PLACEHOLDER.findall(pattern))
+        if unknown := sorted(used - {*syntax.NAMES, "{#}"}):
+            raise UsageError(f"{unknown[0]} means nothing in --map-output")
+        if not used:
+            raise UsageError("--map-output must differ for each input, as in out/{/.}.txt")
+
+    def path(self, name: str, item: int) -> str:
+        return syntax.PLACEHOLDER.sub(
+            lambda match: str(item + 1) if match[0] == "{#}" else syntax.NAMES[match[0]](name), self._pattern
+        )
+
+    def is_missing(self, name: str, item: int) -> bool:
+        return not os.path.exists(self.path(name, item))
+
+    def sift(self, names: Sequence[str]) -> set[int]:
+        """Which of a manifest's entries are only what an earlier run made. Raises if a file would be lost."""
+        outputs = [os.path.abspath(self.path(name, item)) for item, name in enumerate(names)]
+        places = list(map(os.path.abspath, names)) if self._of_files else [None] * len(names)
+        made = {output for output, place in zip(outputs, places, strict=True) if output != place}
+        dropped = {item for item, place in enumerate(places) if place in made}
+        owners: dict[str, str] = {}
+        for item, name in enumerate(name for item, name in enumerate(names) if item not in dropped):
+            output = self.path(name, item)
+            if self._of_files and os.path.abspath(output) == os.path.abspath(name):
+                raise UsageError(f"--map-output would replace the input {printable(name)}")
+            if (owner := owners.setdefault(os.path.abspath(output), name)) != name:
+                raise UsageError(
+                    printable(
+                        f"--map-output gives {output} for both {owner} and {name}; use {{}} or {{#}} in it"
+                    )
+                )
+        return dropped
+
+    @contextmanager
+    def making(self, path: str) -> Iterator[str]:
+        """A hidden name beside `path`, with its suffix. The next try finds what a killed one left there."""
+        folder, name = os.path.split(path)
+        os.makedirs(folder or ".", exist_ok=True)
+        unfinished = os.path.join(folder, f".mrtree-{fingerprint(name).hex()[:12]}-{name[-40:]}")
+        try:
+            _remove(unfinished)
+            yield unfinished
+            os.replace(unfinished, path)
+        finally:
+            _remove(unfinished)
+
+
+def _remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
