@@ -181,7 +181,7 @@ def dask_engine(bench: Bench) -> Result:
             "mrtree dask": job("--engine", "dask", "--address", cluster.scheduler_address),
         }
         title = f"Word count of {_files(docs)}, on a Dask cluster that is already up"
-        return run(bench, Race(title, entrants, elsewhere="mrtree dask"))
+        return run(bench, Race(title, entrants, 1.5, elsewhere="mrtree dask"))
 
 
 def rerun(bench: Bench) -> Result:

@@ -122,11 +122,14 @@ def _call(
 ) -> Result[Any, Any]:
     given = dict(given)
     viewing = _view(given.pop("progress", None), given.pop("quiet", False))
+    client = given.pop("client", None)
+    if client is not None and (given.setdefault("engine", "dask") != "dask" or given.get("address")):
+        raise UsageError("a Dask client takes the place of engine and address")
     options = Options.parse(given)
     if options.format and not options.output:
         raise UsageError("format needs an output")
     recipe = _recipe(caller, build, options)
-    with _with_store(options) as options, engines.started(options) as make_engine, viewing as view:
+    with _with_store(options) as options, engines.started(options, client) as make_engine, viewing as view:
         engine = make_engine()
         loaded = preparing.load_to_run(recipe, options)
         output = options.output or loaded.program.output

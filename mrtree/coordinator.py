@@ -87,8 +87,6 @@ class Coordinator:
         id, policy = next(self._ids), plan.stage.policy
         if isinstance(task, Merge):
             return Assignment(id, task, plan.index, policy.timeout, for_stage=plan.for_stage)
-        while not self._engine.has_room():  # `shared` may have taken long enough for that to change
-            self._wait()
         if again := task.again and self._calls_stored > 0:
             self._database.commit()
         return Assignment(
@@ -105,14 +103,20 @@ class Coordinator:
 
     def _share(self, stage: int) -> str:
         path = f"{self._scratch}/shared-{stage}"
-        id = self._give(Errand(next(self._ids), session.share, (stage, path)))
-        while id not in self._errand_ends:
+        while True:
+            self._wait_for_room()
+            id = self._give(Errand(next(self._ids), session.share, (stage, path)))
+            while id not in self._errand_ends:
+                self._wait()
+            if isinstance(end := self._errand_ends.pop(id), messages.Done):
+                self._wait_for_room()
+                return path
+            if end.death.cause:
+                raise MrtreeError(f"shared failed: {end.death.cause.error}")
+
+    def _wait_for_room(self) -> None:
+        while not self._engine.has_room():
             self._wait()
-        if isinstance(end := self._errand_ends.pop(id), messages.Died):
-            raise MrtreeError(
-                f"shared failed: {end.death.cause.error if end.death.cause else 'its worker was lost'}"
-            )
-        return path
 
     def _give(self, order: Order) -> int:
         self._orders[order.id] = order, time.monotonic()

@@ -1,5 +1,6 @@
 """Users' text and mrtree's numbers, as they are shown in messages."""
 
+import os
 import re
 
 # Control characters, line and paragraph separators, bidirectional overrides, and the lone surrogates
@@ -30,6 +31,17 @@ def shorten(text: str, limit: int) -> str:
         return text
     tail = (limit - 1) // 2
     return f"{text[: limit - 1 - tail]}…{text[len(text) - tail :]}"
+
+
+def span(first: str, last: str) -> str:
+    """`docs/a.txt … z.txt`: two names, the second without the folders that it shares with the first."""
+    rest = last.removeprefix(shared_folder(first, last))
+    return printable(first if first == last else f"{first} … {rest}")
+
+
+def shared_folder(first: str, last: str) -> str:
+    """With its last slash, as both spell it."""
+    return first[: os.path.commonprefix([first, last]).rfind("/") + 1]  # noqa: RUF071
 
 
 def count(number: int, noun: str) -> str:

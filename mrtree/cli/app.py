@@ -14,8 +14,14 @@ from mrtree.cli import housekeeping, inspecting, running
 from mrtree.cli.framework import Command, Group
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Run a job": [running.run, running.resume],
-    "Look at a job": [inspecting.status, inspecting.result, inspecting.show, inspecting.report],
+    "Run a job": [running.run, running.resume, running.check],
+    "Look at a job": [
+        inspecting.status,
+        inspecting.result,
+        inspecting.show,
+        inspecting.why,
+        inspecting.report,
+    ],
     "Clean up": [housekeeping.rm, housekeeping.gc],
 }
 

@@ -1,4 +1,4 @@
-"""`status`, `result`, `show` and `report`. They only read the store, so they work during a run."""
+"""`status`, `result`, `show`, `why` and `report`. They only read the store, even during a run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -72,6 +72,30 @@ def show(
 
     with opened(id, state_dir) as job:
         print_lines(shard_lines(job, shard, page_width()))
+
+
+@takes("state_dir")
+def why(
+    id: JobId,
+    key: Annotated[
+        str,
+        typer.Argument(metavar="KEY", help="As the output shows it; a tuple's parts with commas between."),
+    ],
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every shard and input, not only the largest.")
+    ] = False,
+    *,
+    state_dir: str | None,
+) -> None:
+    """Show which shards and inputs made a key's value.
+
+    Where only a leaf is stored, its inputs are mapped again, in this process.
+    """
+    from mrtree.display.printing import page_width, print_lines
+    from mrtree.display.why import why_lines
+
+    with opened(id, state_dir) as job:
+        print_lines(why_lines(job, key, everything, page_width()))
 
 
 @takes("state_dir")

@@ -1,4 +1,4 @@
-"""`run` and `resume`."""
+"""`run`, `resume` and `check`."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -95,6 +95,36 @@ def resume(id: JobId, *, keep_done: bool, progress: str | None, quiet: bool, **g
     given = typed(given)
     with _view(progress, quiet, given.get("engine")) as view:
         runs.resume(id, given, keep_done, view)
+
+
+@takes(
+    *("set", "each", "encoding", "delimiter", "manifest", "null", "root", "include", "exclude", "hidden"),
+    "limit",
+)
+def check(
+    job: Annotated[str, typer.Argument(metavar="JOB", help="job.py, job.py:name, or a built-in job.")],
+    inputs: Annotated[
+        list[str] | None, typer.Argument(metavar="INPUT...", help="Files, folders and globs to sample.")
+    ] = None,
+    **given: Any,
+) -> None:
+    """Test on a sample whether a job is safe to run as a tree.
+
+    It runs the mapper twice, in this process, and compares a flat reduce with many trees. It stores nothing,
+    and exits 1 if it finds a fault.
+    """
+    from mrtree.display.check import check_lines
+    from mrtree.display.printing import print_lines
+    from mrtree.insight.check import check
+    from mrtree.loading import recipe_for
+    from mrtree.options import Options
+
+    given = typed(given)
+    recipe = recipe_for(job, _settings(given.pop("set", ())))
+    stages = check(recipe, inputs or (), Options.parse(given))
+    print_lines(check_lines(stages))
+    if any(stage.findings for stage in stages):
+        raise typer.Exit(1)
 
 
 def _settings(pairs: Sequence[str]) -> dict[str, str]:

@@ -18,7 +18,7 @@ from mrtree.planning.events import Failure, JobState, RunEnded, ShardState
 from mrtree.text import count, duration, printable
 
 _WIDEST, _TALLEST = 120, 40  # beyond this a frame is harder to take in, and dearer to draw
-_STYLES: dict[ShardState, Style] = {
+SHARD_STYLES: dict[ShardState, Style] = {
     "waiting": "dim",
     "mapping": "cyan",
     "reducing": "magenta",
@@ -193,7 +193,11 @@ def _label(row: Row, width: int, spinner: str) -> Line:
     lead, state = tail(row[0], width * 2 // 3), _state(row[1])
     name = tail(_name(row[1]), width - len(lead) - 2)
     quiet = state in ("waiting", "done")
-    return [(lead, "dim"), (_MARKS.get(state, spinner) + " ", _STYLES[state]), (name, "dim" if quiet else "")]
+    return [
+        (lead, "dim"),
+        (_MARKS.get(state, spinner) + " ", SHARD_STYLES[state]),
+        (name, "dim" if quiet else ""),
+    ]
 
 
 def _measure(stage: StageProgress, row: Node | Fold, width: int, digits: int) -> Line:
@@ -204,7 +208,7 @@ def _measure(stage: StageProgress, row: Node | Fold, width: int, digits: int) ->
     done, total = stage.whole(row.done), stage.whole(items)
     return [
         (" ", ""),
-        *bar(share, width, "green" if state == "waiting" else _STYLES[state]),
+        *bar(share, width, "green" if state == "waiting" else SHARD_STYLES[state]),
         (f" {done:>{digits},}", "dim" if state in ("waiting", "done") else ""),
         (f"/{total:<{digits},}  ", "dim"),
     ]
@@ -233,7 +237,7 @@ def _note(stage: StageProgress, row: Node | Fold, width: int) -> Line:
 def _stage_line(stage: StageProgress, names: int, bars: int) -> Line:
     state, start = stage.root.state, stage.start
     ended = state in ("done", "failed")
-    style = _STYLES[state] if ended else "yellow"
+    style = SHARD_STYLES[state] if ended else "yellow"
     amount = count(start.total, start.unit) if stage.mapped else wording.amount(stage)
     return [
         ((_MARKS[state] if ended else "●") + " ", style),

@@ -46,7 +46,7 @@ class Engine(Protocol):
 
 
 @contextmanager
-def started(options: Options) -> Iterator[Callable[[], Engine]]:
+def started(options: Options, client: object = None) -> Iterator[Callable[[], Engine]]:
     """Workers begin to start now. The engine is made later, since importing it takes as long as they do."""
     # Under cron stdin may be closed, and a pipe or a lock that took its number would pass to every child.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -57,10 +57,10 @@ def started(options: Options) -> Iterator[Callable[[], Engine]]:
             from mrtree.engines import launching
 
             stack.enter_context(launching.warm(options.workers))
-        yield lambda: stack.enter_context(closing(_create(options)))
+        yield lambda: stack.enter_context(closing(_create(options, client)))
 
 
-def _create(options: Options) -> Engine:
+def _create(options: Options, client: object) -> Engine:
     if options.engine == "inline":
         from mrtree.engines.inline import InlineEngine
 
@@ -68,7 +68,7 @@ def _create(options: Options) -> Engine:
     if options.engine == "dask":
         from mrtree.engines.dask import DaskEngine
 
-        return DaskEngine(options)
+        return DaskEngine(options, client)
     from mrtree.engines.local import LocalEngine
 
     return LocalEngine(options)

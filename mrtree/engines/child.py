@@ -80,6 +80,9 @@ def _serve(wire: WorkerEnd, inbox: Any, briefing: Briefing, slot: int, scratch: 
         cursor = Cursor(mmap.mmap(file.fileno(), CURSOR_BYTES))
     os.chdir(briefing.folder)
     sys.path[:] = briefing.path
+    for name, value in briefing.env.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
     look_up = Database(briefing.store, readonly=True).get_all if briefing.store else None
     link = Link(wire.send, cursor, look_up, partial(take_prints, prints))
     program = load(briefing.recipe, briefing.options, briefing.sources).program

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import select
 from typing import TYPE_CHECKING
 
 from mrtree.engines.cores import usable_cores
 from mrtree.engines.pool import Pool
-from mrtree.engines.worker import Worker
-from mrtree.tasks.messages import Briefing, Message, Reply
+from mrtree.engines.worker import Worker, close_all, hear_from
+from mrtree.tasks.messages import Briefing, Reply
 
 if TYPE_CHECKING:
     from mrtree.engines import Handler
@@ -35,18 +34,7 @@ class LocalEngine(Pool[Worker]):
         return worker
 
     def poll(self, handle: Handler, timeout: float) -> None:
-        poller = select.poll()
-        for worker in self._workers.values():
-            poller.register(worker.wire.socket, select.POLLIN | select.POLLOUT * worker.wire.has_unsent)
-        active = {fd for fd, _ in poller.poll(1000 * min(timeout, 0.05))}
-        received: list[tuple[int, Message]] = []
-        for number, worker in list(self._workers.items()):
-            if worker.wire.socket.fileno() in active:
-                worker.wire.flush()
-                received += [(number, message) for message in worker.receive()]
-            received += [(number, message) for message in worker.watch()]
-            if worker.gone:
-                del self._workers[number]
+        received = hear_from(self._workers, timeout)
         self._place_solitary()
         handle(received)
 
@@ -58,9 +46,4 @@ class LocalEngine(Pool[Worker]):
         return {id: at for worker in self._workers.values() for id, at in worker.position.items()}
 
     def close(self) -> None:
-        workers, self._workers = list(self._workers.values()), {}
-        for worker in workers:
-            if not worker.gone:
-                worker.stop()
-        for worker in workers:
-            worker.close()
+        close_all(self._workers)

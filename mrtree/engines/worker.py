@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import select
 import shutil
 import signal
 import socket
@@ -166,3 +167,32 @@ class Worker(Hired):
         self.wire.socket.close()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def hear_from(
+    workers: dict[int, Worker], timeout: float, bell: socket.socket | None = None
+) -> list[tuple[int, Message]]:
+    """Wait for messages, or for `bell`. A worker that is gone is taken out of `workers`."""
+    poller = select.poll()
+    for worker in workers.values():
+        poller.register(worker.wire.socket, select.POLLIN | select.POLLOUT * worker.wire.has_unsent)
+    if bell:
+        poller.register(bell, select.POLLIN)
+    active = {fd for fd, _ in poller.poll(1000 * min(timeout, 0.05))}
+    received: list[tuple[int, Message]] = []
+    for number, worker in list(workers.items()):
+        if worker.wire.socket.fileno() in active:
+            worker.wire.flush()
+            received += [(number, message) for message in worker.receive()]
+        received += [(number, message) for message in worker.watch()]
+        if worker.gone:
+            del workers[number]
+    return received
+
+
+def close_all(workers: dict[int, Worker]) -> None:
+    for worker in workers.values():
+        if not worker.gone:
+            worker.stop()
+    while workers:
+        workers.popitem()[1].close()

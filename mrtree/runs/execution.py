@@ -197,6 +197,8 @@ class _Execution:
             store,
             record.run_id,
             record.epoch,
+            {name: os.environ.get(name) for name in self._program.env},
+            self._landmarks(),
         )
         engine.begin(briefing, self._program, self._scratch)
         record.workers = engine.size
@@ -206,6 +208,17 @@ class _Execution:
         for notice in self._notices:
             self._view(events.Notice(notice))
         self._view(events.Listed(record.inputs, job.manifest.hidden))
+
+    def _landmarks(self) -> list[str]:
+        """A few inputs from each INPUT argument, and the other files that a worker would open."""
+        manifest, recipe = self._job.manifest, self._job.loaded.recipe
+        paths = [*self._program.depends, *([recipe.target] if recipe.kind == "pipeline" else [])]
+        if self._program.stages[0].each != "value":
+            paths += [
+                manifest.names[first] for first, _ in manifest.roots[:20] if first < len(manifest.names)
+            ]
+            paths += [*manifest.names[:: len(manifest.names) // 20 + 1], *filter(None, [self._stdin])]
+        return [os.path.abspath(path) for path in dict.fromkeys(paths) if os.path.exists(path)]
 
     def _stop(self, error: BaseException) -> None:
         record = self._journal.record

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ class Briefing:
     store: str | None  # None if the worker may not open it, and must ask for what it needs
     run_id: str
     epoch: str
+    env: Mapping[str, str | None] = field(default_factory=dict)  # the variables that the job depends on
+    landmarks: Sequence[str] = ()  # some of the files that every worker must see
 
 
 @dataclass(frozen=True)
