@@ -70,7 +70,9 @@ def test_concurrency_and_rate_hold_for_the_whole_job(mr, engine):
     [(_, calls)] = mr.pairs("run", "job.py", "-m", "values", "--concurrency", 5, *engine)
     steps = sorted(step for began, ended in calls for step in [(began, 1), (ended, -1)])
     assert len(calls) == 60 and 1 < max(accumulate(step for _, step in steps)) <= 5
-    [(_, calls)] = mr.pairs("run", "job.py", "-m", "values", "--concurrency", 50, "--rate", "40/s", "--fresh")
+    [(_, calls)] = mr.pairs(
+        "run", "job.py", "-m", "values", "--concurrency", 50, "--rate", "40/s", "--fresh", *engine
+    )
     assert max(calls)[0] - min(calls)[0] > 1
 
 

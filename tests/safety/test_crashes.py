@@ -28,7 +28,7 @@ def mapper(value):
 
 job = Job(mapper, combiner=lambda key, values: sum(values[1:], values[0]) if len(values) > 1 else values[0], each="value")
 """
-RUN = "run", "job.py", "-m", "values", "--name", "job", "--leaf-size", 5, "--fan-in", 3
+RUN = "run", "job.py", "-m", "values", "--name", "job", "--leaf-size", 4, "--fan-in", 2
 
 # Forks, so that mrtree is imported once. Each child commits after every message.
 KILL_AT_EVERY_COMMIT = """
@@ -72,7 +72,7 @@ def calls_made(mr):
 
 
 def test_a_kill_at_any_commit_changes_no_byte(mr):
-    calm = prepare(mr, 14)
+    calm = prepare(mr, 9)
     (mr.folder / "killed").mkdir(), (mr.folder / "finished").mkdir()
     subprocess.run([sys.executable, "-c", KILL_AT_EVERY_COMMIT, *map(str, RUN)], cwd=mr.folder, check=True)
     outputs = list((mr.folder / "finished").glob("*.jsonl"))

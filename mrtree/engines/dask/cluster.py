@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -51,7 +53,7 @@ class Cluster:
                 )
             )
         try:
-            client = Client(target, timeout=_PATIENCE, set_as_default=False)
+            client = _within(_PATIENCE + 1, lambda: Client(target, timeout=_PATIENCE, set_as_default=False))
         except Exception as error:
             self.close()
             why = str(error.__cause__ or error).rpartition(">: ")[2] or f"no answer in {_PATIENCE}s"
@@ -102,6 +104,20 @@ class Cluster:
     def close(self) -> None:
         with suppress(Exception):
             self._own.close()
+
+
+def _within(seconds: float, connect: Callable[[], Any]) -> Any:
+    """Dask's own time-out does not cover its handshake, which hangs on a port that says nothing."""
+    outcome: Future[Any] = Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(connect())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    return outcome.result(seconds)
 
 
 def _trouble(answer: Any, python: tuple[int, ...] | None) -> str | None:
