@@ -85,7 +85,7 @@ def hot_key(bench: Bench) -> Result:
             sizes = {row["key"]: size(row["value"]) for row in _rows(folder)}
         _require("hot and all values", (sizes["hot"], sum(sizes.values())), (900 * pairs, inputs * pairs))
         first, last = trace.events["stage"], trace.events["ended"]
-        busy = (last.cpu - first.cpu) / (last.time - first.time) / bench.workers
+        busy = (trace.workers_cpu + last.own_cpu - first.cpu) / (last.time - first.time) / bench.workers
         figures += [
             Figure(f"{reducer}: time", trace.seconds, "s"),
             Figure(f"{reducer}: memory", trace.memory / MB, "MB"),

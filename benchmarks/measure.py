@@ -79,6 +79,11 @@ class Trace:
         return self.samples[-1].time - self.began
 
     @property
+    def workers_cpu(self) -> float:
+        """At the end, when all are reaped. A sample that is taken as they stop may miss one."""
+        return self.samples[-1].cpu - self.samples[-1].own_cpu
+
+    @property
     def memory(self) -> int:
         return max(sample.memory for sample in self.samples)
 

@@ -87,7 +87,7 @@ def coordinator_figures(trace: Trace) -> list[Figure]:
     """Only the CPU used while tasks run limits the number of workers; the other phases are serial time."""
     started, stage, ended = (trace.events[kind] for kind in ("started", "stage", "ended"))
     serving = ended.own_cpu - stage.own_cpu
-    working = ended.cpu - stage.cpu - serving
+    working = trace.workers_cpu - (stage.cpu - stage.own_cpu)
     return [
         Figure("coordinator CPU: start-up", started.own_cpu, "s"),
         Figure("coordinator CPU: listing", stage.own_cpu - started.own_cpu, "s"),

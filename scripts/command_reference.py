@@ -17,14 +17,13 @@ INTRODUCTION = """\
 | exit code | meaning |
 |---|---|
 | 0 | complete |
-| 1 | could not run or go on |
+| 1 | could not run or go on; or `check` found a fault |
 | 2 | usage |
 | 3 | incomplete: some inputs failed, and the rest is saved |
 | 75 | the job is already running |
 | 130, 143 | interrupted by SIGINT or SIGTERM, and resumable |
-| 141 | stdout was closed early, as by `head` |
 
-A SIZE is bytes, or `64K`, `400M`, `2G`. A TIME or an AGE is seconds, or `90s`, `5m`, `12h`, `30d`.
+A SIZE is bytes, or `64K`, `400M`, `2G`. A TIME is seconds, or `90s`, `5m`, `12h`, `30d`.
 `mrtree --install-completion` makes Tab complete commands, options and job ids.
 """
 

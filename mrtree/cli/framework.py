@@ -83,9 +83,10 @@ class Group(TyperGroup):
         try:
             super().invoke(ctx)
             sys.stdout.flush()
+        except BrokenPipeError:  # `| head` has seen all that it wants
+            pass
         except (MrtreeError, OSError) as error:
-            if not isinstance(error, BrokenPipeError):
-                display.write(sys.stderr, printable_lines(explain(error)) + "\n")
+            display.write(sys.stderr, printable_lines(explain(error)) + "\n")
             raise typer.Exit(exit_code(error)) from None
         finally:
             _drop_unwritable_output()

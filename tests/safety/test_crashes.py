@@ -26,7 +26,7 @@ def mapper(value):
         time.sleep(0.01)
     return [("sum", 10 ** (int(value) % 9) / 7), ("order", [value]), (int(value), "x" * 2000)]
 
-job = Job(mapper, combiner=lambda key, values: sum(values[1:], values[0]) if len(values) > 1 else values[0], each="value")
+job = Job(mapper, combiner=lambda key, it: sum(it[1:], it[0]) if len(it) > 1 else it[0], each="value")
 """
 RUN = "run", "job.py", "-m", "values", "--name", "job", "--leaf-size", 4, "--fan-in", 2
 
