@@ -16,6 +16,7 @@ from mrtree.blocks.keys import in_order
 
 FULL = 32 << 20
 _KEY_BYTES = 110  # a slot in a dict, and a short key
+_MOST_KEYS = 130_000  # sorting a table takes as much memory again
 _LIST_BYTES = 90
 _LIFT_AT = 32_000  # values; so many are still in the processor's cache
 
@@ -109,7 +110,7 @@ class Table:
     def full(self) -> bool:
         keys = (len(self._states) + len(self._waiting)) * (_KEY_BYTES + self._key_bytes)
         lists = (len(self._waiting) + (0 if self._adding else len(self._states))) * _LIST_BYTES
-        return keys + lists + self._value_bytes > FULL
+        return keys + lists + self._value_bytes > FULL or len(self._states) > _MOST_KEYS
 
     def add(self, pairs: Pairs) -> None:
         self._key_bytes = max(self._key_bytes, pairs.key_bytes)
