@@ -139,7 +139,7 @@ class Coordinator:
             self._engine.reply(worker, Reply(ticket, grant))
         if (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + _TICK
-            self._journal.tick(self._whereabouts(), self._counters, self._engine.size)
+            self._journal.tick(self._whereabouts(), self._engine.size)
             self._database.release_dead_readers()
             self._commit()
         elif self._urgent or self._database.pending_bytes > _MOST_PENDING:
@@ -164,7 +164,7 @@ class Coordinator:
                 self._engine.reply(worker, Reply(ticket, self._database.get_all(wanted)))
             case messages.Ask(ticket, messages.Count(name, amount)):
                 self._counters[name] += amount
-                self._journal.record.counters = dict(self._counters)
+                self._journal.record.counters = {it: n for it, n in self._counters.items() if it[0] != "_"}
                 self._engine.reply(worker, Reply(ticket, self._counters[name]))
             case messages.Ask(ticket, request):
                 self._grants += self._permits.request((worker, ticket), request, now)  # type: ignore[arg-type]

@@ -62,7 +62,7 @@ def show(
     id: JobId,
     shard: Annotated[
         str, typer.Argument(metavar="SHARD", help="Its path: / is the root, 2:/3 is in the second stage.")
-    ],
+    ] = "/",
     *,
     state_dir: str | None,
 ) -> None:

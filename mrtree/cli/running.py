@@ -148,6 +148,10 @@ def _recipe(
 
     if commands and settings:
         raise UsageError("--set is for a job's parameters; a shell job has none")
+    if commands and (loose := next((it for it in words if it in ("{}", "{in}", "{out}")), None)):
+        raise UsageError(
+            f"{loose} stands among the inputs. Put the whole command in quotes: --map 'wc -l {{}}'"
+        )
     if commands:
         return Recipe("shell", settings=commands), words
     if not words:

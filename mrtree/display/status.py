@@ -111,7 +111,7 @@ def list_lines(found: list[dict[str, Any]], state: Path) -> list[Line]:
     if not found:
         return [[(f"No jobs in {text.printable(os.fspath(state))}. Start one with: mrtree run", "")]]
     readable = [it for it in found if it["state"] != "unreadable"]
-    heads = "JOB", "STATE", "INPUTS", "FAILED", "STARTED", "TIME", "STORE"
+    heads = "JOB", "STATE", "INPUTS", "FAILED", "STARTED", "TIME", "STORE", "OF"
     rows: list[list[Line]] = [[[(head, "dim")] for head in heads], *map(_list_row, readable)]
     problems: list[Line] = [
         [(text.printable(it["id"]), "bold"), (" unreadable", "red"), (f": {text.printable(it['error'])}", "")]
@@ -131,6 +131,7 @@ def _list_row(job: dict[str, Any]) -> list[Line]:
         [(_ago(job["started"]), "")],
         [(text.duration(job["seconds"]), "")],
         [(text.size(job["store_bytes"]), "")],
+        [(text.shorten(text.printable(job["job"]), 40), "dim")],
     ]
 
 

@@ -26,6 +26,7 @@ class Manifest:
     roots: list[tuple[int, str]]  # (index of its first name, INPUT argument or manifest file)
     hidden: int  # entries that were skipped for their leading dot
     sources: tuple[str, ...]  # where the inputs come from, for the job's id
+    filtered: int = 0  # files that were named as arguments, and that a filter left out
 
 
 def list_inputs(arguments: Sequence[str], options: Options, *, each: str, never: Sequence[str]) -> Manifest:
@@ -67,7 +68,7 @@ def _list_files(
     inputs = _Inputs(never)
     walker = Walker(filters, options.hidden, inputs.forbids)
     sources: dict[str, None] = {}
-    folders_of_files = set()
+    folders_of_files, filtered = set(), 0
     for argument in dict.fromkeys(arguments):
         path = argument if os.path.lexists(argument) else os.path.expanduser(argument)
         if argument == STDIN:
@@ -82,6 +83,7 @@ def _list_files(
         else:
             if not (os.path.islink(path) and inputs.forbids(path)):
                 inputs.add(argument, _by_folder(filters.listed([path])))
+            filtered += not any(filters.listed([path]))
             folders_of_files.add(os.path.dirname(path))
             continue
         sources[_absolute(path)] = None
@@ -93,7 +95,7 @@ def _list_files(
         sources[_absolute(options.manifest)] = None
         if options.root:
             sources[os.path.abspath(options.root)] = None
-    return Manifest(inputs.names, inputs.roots, len(walker.skipped), tuple(sources))
+    return Manifest(inputs.names, inputs.roots, len(walker.skipped), tuple(sources), filtered)
 
 
 def _folder_of(name: str) -> str:

@@ -7,7 +7,6 @@ committed. Only the reasons are worked out here, by comparing with the records o
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -88,10 +87,8 @@ def scratch_store(folder: str | None) -> Iterator[tuple[Database, str]]:
 
 
 def first_items(job: Prepared, database: Database, scratch: str) -> ListedItems:
-    stdin = None
-    if job.loaded.program.stages[0].each != "value" and "-" in job.manifest.names:
-        with open(0, "rb", closefd=False) as source, open(stdin := f"{scratch}/stdin", "wb") as file:
-            shutil.copyfileobj(source, file)
+    piped = job.loaded.program.stages[0].each != "value" and "-" in job.manifest.names
+    stdin = staging.spool_stdin(f"{scratch}/stdin") if piped else None
     return staging.listed_items(
         job.loaded, job.manifest, job.options, stdin, map, staging.RangeCache(database)
     )
@@ -100,11 +97,15 @@ def first_items(job: Prepared, database: Database, scratch: str) -> ListedItems:
 def _plan(found: Preview, job: Prepared, first: ListedItems, database: Database) -> None:
     program, before = job.loaded.program, records.read_job(database)
     grounds = versions.grounds(job.loaded)
-    eras = execution.current_eras(job, grounds, before.epoch if before else "")
+    epoch, plans = before.epoch if before else "", []
+    eras = execution.current_eras(job, grounds, epoch)
     retry = execution.retries_tolerated(before, resumed=False)
     items: Items = first
     for index, era in enumerate(eras):
-        plan = staging.plan_stage(program, index, items, [era], job.options, database, retry_tolerated=retry)
+        plan = staging.plan_stage(
+            program, index, items, [era], job.options, database, epoch=epoch, retry_tolerated=retry
+        )
+        plans.append(plan)
         scheduler = staging.schedule(plan, job.options)
         found.stages.append(_stage(plan, scheduler, database))
         if scheduler.root.state != "done" or not plan.for_stage:
@@ -114,7 +115,7 @@ def _plan(found: Preview, job: Prepared, first: ListedItems, database: Database)
     reason: Callable[[int], str] = lambda item: "--fresh is given" if job.options.fresh else "new"  # noqa: E731
     if before:
         found.changes = _changes(job, before, grounds, eras)
-        comparison = _Comparison(job, first, before, database, eras[0], found.changes)
+        comparison = _Comparison(plans[0], first, before, database, found.changes)
         reason, found.removed = comparison.reason, [] if job.options.limit else comparison.removed()
     reasons: dict[str, str] = {}  # an input that is split has the reason of its first item to map
     for item in (item for some in found.stages[0].to_map.values() for item in some):
@@ -148,12 +149,12 @@ def _uncovered(leaf: Node) -> list[int]:
 
 
 def _not_recalled(plan: StagePlan, items: list[int], database: Database) -> list[int]:
-    era, redo = plan.eras[0].map, plan.stage.redo
+    era = plan.eras[0].map
     calls = (addresses.call(era, plan.items.digest(item, item + 1)) for item in items)
     return [
         item
         for item, call in zip(items, calls, strict=True)
-        if not database.keys(call, 1) or (redo and redo(plan.items.name(item), item))
+        if not database.keys(call, 1) or plan.is_stale(item)
     ]
 
 
@@ -171,21 +172,20 @@ class _Comparison:
 
     def __init__(
         self,
-        job: Prepared,
+        plan: StagePlan,
         items: ListedItems,
         before: JobRecord,
         database: Database,
-        era: Era,
         changes: list[str],
     ) -> None:
-        self._items, self._redo = items, job.loaded.program.stages[0].redo
+        self._items, self._is_stale = items, plan.is_stale
         self._names = dict.fromkeys(records.read_manifest(database, bytes.fromhex(before.manifest))[0])
         self._marked = set(stored_marks(database, before))
         self._now = list(marked(items.names, items.marks))
         self._failed = {records.load(Failure, data).input for data in database.values(records.FAILURES)}
         saved = execution.saved_eras(before)[0]
         self._for_all = None
-        if saved[0].map != era.map or "--checksum" in changes:
+        if saved[0].map != plan.eras[0].map or "--checksum" in changes:
             self._for_all = f"{' and '.join(changes[:3])} changed"
         if len(saved) > 1:
             self._otherwise = "kept from older code by --keep-done"
@@ -208,8 +208,8 @@ class _Comparison:
             return "changed"
         if name in self._failed:
             return "failed before"
-        if self._redo and self._redo(self._items.name(item), item):
-            return "its output is missing"
+        if self._is_stale(item):
+            return "its output is missing or changed"
         return self._otherwise
 
 

@@ -95,7 +95,7 @@ def _stage(step: Step, each: str, following: Step | None, session: Session) -> S
         map_version=version,
         reduce_version="collect",
         costly=step.asks,
-        redo=(lambda name, number: True) if step.fresh else None,
+        redo=(lambda *_: True) if step.fresh else None,
         keeps=keeps + (("tolerate",) if step.key is everything and not step.skips else ()),
     )
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from mrtree.llm.digests import digest
+from mrtree.planning.stages import Recall
 from mrtree.text import printable, shorten
 
 _SHOWN = 240  # characters of an answer
@@ -24,7 +25,6 @@ class Answered(NamedTuple):
 
 
 Origin: TypeAlias = str | Answered | bytes
-Recall = Callable[[bytes], bytes | None]
 Remember = Callable[[bytes, bytes], None]
 
 

@@ -167,6 +167,15 @@ class Scheduler:
         self._queue(gap.node, stop, gap.stop, gap.again)
         return self._start_map(replace(gap, stop=stop))
 
+    def tolerates_its_failures(self) -> bool:
+        misses = [miss for node in self.nodes for miss in node.misses if not miss.in_merge]
+        calls = self.calls + len(misses) if self.finished else self._spans.total
+        if self.finished and not self.calls and len(misses) > 1:  # what is left would be no answer
+            return False
+        # Nobody knows how many lines a lost item had, so such items are held to the same share of all items.
+        lost, allowed = sum(miss.whole for miss in misses), self._policy.tolerate.allowed
+        return len(misses) <= allowed(calls) and lost <= allowed(self._spans.count)
+
     def refuse_failures(self) -> list[Node]:
         """There were more than are tolerated. Returns the shards that have therefore failed after all."""
         for node in reversed(self.nodes):
@@ -272,6 +281,7 @@ class Scheduler:
         if piece.calls:
             self._doubt.dispel()
         leaf.pieces.append(piece)
+        leaf.reused += self._spans.items(piece.start, piece.stop) * piece.recalled / max(piece.calls, 1)
         leaf.done += self._spans.items(piece.start, piece.stop)
         for miss in piece.misses:
             self._record(leaf, miss)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from mrtree.options import Options
     from mrtree.reducers import Reducer
 
+Recall = Callable[[bytes], bytes | None]  # what a call gave to `services.remember`
+
 
 def is_async(function: Callable[..., Any]) -> bool:
     return any(
@@ -81,7 +83,7 @@ class Stage:
     adds_depth: bool = True  # False where the stage only finishes the one before it, as a reducer does
     costly: bool = False  # store every call by itself, however quick it was
     numbered: bool = False  # results depend on the item's number, so that is in its fingerprint
-    redo: Callable[[str, int], bool] | None = None  # (name, number) -> must this item be mapped again?
+    redo: Callable[[str, int, Recall], bool] | None = None  # must this (name, number) be mapped again?
     leaf_size: int | None = None  # in place of the default
     keeps: tuple[str, ...] = ()  # fields of `policy` that no option overrides
 

@@ -36,9 +36,6 @@ class Miss(NamedTuple):
     def in_merge(self) -> bool:
         return self.start == self.stop
 
-    def moved(self, by: int) -> Miss:
-        return self._replace(start=self.start + by, stop=self.stop + by)
-
 
 @dataclass(frozen=True)
 class Piece:
@@ -54,6 +51,7 @@ class Piece:
     kept: bool = False  # whether older code made any of it
     lasting: bool = False  # whether it is worth keeping when its leaf is done
     address: bytes = b""  # in the store
+    recalled: int = 0  # of its calls, those that this run found stored
 
 
 @dataclass(frozen=True)

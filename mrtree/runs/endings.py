@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from mrtree.options import Options
@@ -10,6 +11,7 @@ from mrtree.store.records import JobRecord
 from mrtree.text import count, printable, shorten
 
 _LISTED = 10
+_RUN_OPTION = re.compile(r"--(?:encoding|set|exclude)\b")  # `resume` takes none of these
 
 
 def command(words: str, options: Options) -> str:
@@ -50,13 +52,25 @@ def incomplete(
         lines.append(traced.traceback)
     elif traced:
         lines.append(f"Tracebacks: {command(f'show {record.id} {traced.shard}', options)}")
+    lines += _advice(record, failures)
     if stored:
         lines.append(
             f"Retry {'it' if len(failures) == 1 else 'them'}: {command(f'resume {record.id}', options)}"
         )
-    if any(failure.line for failure in failures):
-        lines.append(f"To skip bad lines, pass --tolerate {len(failures)} or more, or a share such as 1%.")
     return "\n".join(lines)
+
+
+def _advice(record: JobRecord, failures: Sequence[Failure]) -> list[str]:
+    """What to do where trying again as it is cannot help."""
+    named = (it for failure in failures[:_LISTED] for it in _RUN_OPTION.findall(failure.error))
+    if option := next(named, None):
+        example = " (for Excel, often cp1252)" * (option == "--encoding")
+        return [f"Add {option}{example} to the `mrtree run` command, and run that again."]
+    if any(failure.line for failure in failures):
+        return [f"To skip bad lines, pass --tolerate {len(failures)} or more, or a share such as 1%."]
+    if record.uses_model and record.inputs_failed and record.inputs_done:
+        return [f"To go on without what failed, pass --tolerate {len(failures)}."]
+    return []
 
 
 def _what_failed(record: JobRecord, failures: Sequence[Failure]) -> str:

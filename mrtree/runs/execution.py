@@ -29,6 +29,7 @@ from mrtree.store.ledger import Era
 from mrtree.store.opening import open_to_write
 from mrtree.store.records import JobRecord, StageRecord
 from mrtree.tasks.messages import Briefing
+from mrtree.text import count
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ class _Execution:
     def _keep(self, before: JobRecord, grounds: dict[str, str], keep_done: bool) -> None:
         saved = saved_eras(before)
         if not keep_done and [eras[0] for eras in saved] != [eras[0] for eras in self._eras]:
-            changed = " and ".join(versions.changes(before.grounds, grounds)[:5]) or "the job's code"
+            other = "a script or the suffix of -o" if before.kind == "shell" else "the job's code"
+            changed = " and ".join(versions.changes(before.grounds, grounds)[:5]) or other
             raise MrtreeError(
                 f"{before.id} was started before {changed} changed.\n"
                 f"Keep what is done, and run only the rest with the new code: "
@@ -127,8 +129,7 @@ class _Execution:
         kept, arriving = f"{self._job.folder}/stdin", f"{self._scratch}/stdin"
         if self._resumed:
             return kept
-        with open(0, "rb", closefd=False) as source, open(arriving, "wb") as file:
-            shutil.copyfileobj(source, file, 1 << 20)
+        staging.spool_stdin(arriving)
         if self._options.limit:
             return arriving
         os.replace(arriving, kept)
@@ -139,6 +140,8 @@ class _Execution:
             it.policy.timeout and not it.waits for it in self._program.stages
         ):
             yield "The job's timeout does not apply under --engine inline."
+        if filtered := self._job.manifest.filtered:
+            yield f"A filter leaves out {count(filtered, 'file')} named as INPUT. Is its glob in quotes?"
         before, names = self._before, self._job.manifest.names
         if not before or self._options.limit or before.manifest == self._manifest.hex():
             return
@@ -150,11 +153,14 @@ class _Execution:
             which = "an unrelated"
         else:
             return
-        yield f"This run replaces {which} manifest of {before.id}. To keep two jobs apart, use --name."
+        yield f"These inputs replace those of {which} run of {before.id}. To keep two jobs apart, use --name."
 
     def _record(self, grounds: dict[str, str], epoch: str, run_id: str) -> JobRecord:
         recipe, program = self._job.loaded.recipe, self._program
-        options = replace(self._options, fresh=False, state_dir=None)
+        engine = self._options.engine.replace("inline", "local")  # that is for one spell of debugging
+        options = replace(self._options, fresh=False, state_dir=None, engine=engine)
+        if (before := self._before) and before.state != "complete" and engine != self._options.engine:
+            options = replace(options, output=options.output or before.options["output"])
         stages = [
             StageRecord(
                 stage.name, stage.each, [[part.hex() for part in era] for era in eras], bool(stage.fold)
@@ -213,6 +219,7 @@ class _Execution:
         """A few inputs from each INPUT argument, and the other files that a worker would open."""
         manifest, recipe = self._job.manifest, self._job.loaded.recipe
         paths = [*self._program.depends, *([recipe.target] if recipe.kind == "pipeline" else [])]
+        paths += ["."] * (recipe.kind == "shell")
         if self._program.stages[0].each != "value":
             paths += [
                 manifest.names[first] for first, _ in manifest.roots[:20] if first < len(manifest.names)
@@ -239,7 +246,14 @@ class _Execution:
         retry = retries_tolerated(self._before, self._resumed)
         for index, eras in enumerate(self._eras):
             plan = staging.plan_stage(
-                program, index, items, eras, options, self._database, retry_tolerated=retry
+                program,
+                index,
+                items,
+                eras,
+                options,
+                self._database,
+                epoch=journal.record.epoch,
+                retry_tolerated=retry,
             )
             scheduler = staging.schedule(plan, options)
             journal.stage_started(plan, scheduler)

@@ -149,12 +149,10 @@ class Journal:
         input, line, key = self._plan.items.place(position, StoredBlocks(self._database))
         return Failure(shard, input, line, "", key).place
 
-    def tick(
-        self, whereabouts: Sequence[tuple[str, int, int]], counters: Mapping[str, int], workers: int
-    ) -> None:
+    def tick(self, whereabouts: Sequence[tuple[str, int, int]], workers: int) -> None:
         self.record.workers = max(self.record.workers, workers)
-        if counters != self._counted:
-            self._counted = dict(counters)
+        if self.record.counters != self._counted:
+            self._counted = self.record.counters
             self._view(events.Counted(self._counted))
         if self._stage:
             calls: dict[str, str] = {}
@@ -205,9 +203,7 @@ class Journal:
         misses = [
             (node, miss) for node in scheduler.nodes for miss in sorted(node.misses, key=lambda it: it.start)
         ]
-        failed_calls = sum(not miss.in_merge for _, miss in misses)
-        total = scheduler.calls + failed_calls if scheduler.finished else plan.spans.total
-        within = failed_calls <= plan.stage.policy.tolerate.allowed(total)
+        within = scheduler.tolerates_its_failures()
         if not within:
             for node in scheduler.refuse_failures():
                 self.changed(node)
@@ -230,7 +226,7 @@ class Journal:
             self.stage_ended()
         record, seconds = self.record, time.monotonic() - self._began
         record.state, record.error = state, error
-        record.held_up_by = self._straggler(seconds) if record.result else None
+        record.held_up_by = self._straggler(seconds) if record.result and not record.uses_model else None
         self._save_job()
         try:
             self._database.commit()

@@ -17,6 +17,7 @@ from mrtree.options import Options
 from mrtree.planning.stages import Recipe
 from mrtree.runs import endings, versions
 from mrtree.store.jobs import state_folder
+from mrtree.text import count
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,15 @@ def prepare(loaded: Loaded, inputs: Sequence[str], options: Options) -> Prepared
     output = output_of(loaded, options)
     never = [state, *map(os.path.abspath, (output, endings.missing_file(output)) if output else ())]
     manifest = list_inputs(program.inputs or inputs, options, each=program.stages[0].each, never=never)
-    if program.sift:
-        manifest = _without(manifest, program.sift(manifest.names))
     id = versions.job_id(loaded.recipe, manifest.sources, options)
+    if program.sift and (dropped := program.sift(manifest.names)):
+        if not os.path.isdir(os.path.join(state, id)):  # then this job did not make them
+            first, files = manifest.names[min(dropped)], count(len(dropped), "file")
+            notice = (
+                f"--map-output names {files} among the inputs, such as {first}: replaced, and not mapped."
+            )
+            loaded = replace(loaded, program=replace(program, notices=(*program.notices, notice)))
+        manifest = _without(manifest, dropped)
     if limit := options.limit:
         roots = [root for root in manifest.roots if root[0] < limit]
         manifest = replace(manifest, names=manifest.names[:limit], roots=roots)

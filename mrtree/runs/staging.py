@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -38,6 +39,7 @@ class StagePlan:
     eras: Sequence[Era]
     ledger: Ledger
     for_stage: bool  # whether a later stage reads its result
+    is_stale: Callable[[int], bool]  # whether an item must be mapped again, although it is stored
 
 
 class RangeCache:
@@ -53,6 +55,12 @@ class RangeCache:
 
     def put(self, key: bytes, value: bytes) -> None:
         self._database.put(addresses.RANGES + key, value)
+
+
+def spool_stdin(path: str) -> str:
+    with open(0, "rb", closefd=False) as source, open(path, "wb") as file:
+        shutil.copyfileobj(source, file, 1 << 20)
+    return path
 
 
 def split_size(stage: Stage, options: Options) -> int:
@@ -116,6 +124,7 @@ def plan_stage(
     options: Options,
     database: Database,
     *,
+    epoch: str,
     retry_tolerated: bool,
 ) -> StagePlan:
     stage, spans = program.stages[index], items.spans()
@@ -124,6 +133,10 @@ def plan_stage(
     )
     tree = build_tree(items.count, items.name, leaf_size, options.fan_in)
     for_stage, redo = index + 1 < len(program.stages), stage.redo
+
+    def is_stale(item: int) -> bool:
+        return bool(redo and redo(items.name(item), item, lambda it: database.get(addresses.note(epoch, it))))
+
     ledger = Ledger(
         database,
         items,
@@ -132,9 +145,10 @@ def plan_stage(
         form=stage.fold.form if stage.fold else "rows",
         root_form="" if not stage.fold else "items" if for_stage else "results",
         retry_failed=retry_tolerated or not any(stage.policy.tolerate),
-        redo=redo and (lambda item: redo(items.name(item), item)),
+        redo=is_stale if redo else None,
+        all_costly=stage.waits or stage.costly,
     )
-    return StagePlan(index, stage, items, spans, tree, eras, ledger, for_stage)
+    return StagePlan(index, stage, items, spans, tree, eras, ledger, for_stage, is_stale)
 
 
 def schedule(plan: StagePlan, options: Options) -> Scheduler:

@@ -6,9 +6,11 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from mrtree.errors import MrtreeError
 from mrtree.inputs.survey import file_digest
+from mrtree.inputs.walking import Filters, Walker
 from mrtree.loading import JOB_MODULE, Loaded, job_folder, job_name
 from mrtree.options import Options
 from mrtree.planning.stages import Recipe
@@ -60,12 +62,11 @@ def grounds(loaded: Loaded) -> dict[str, str]:
 
 
 def _contents(path: str) -> Iterator[tuple[str, bytes]]:
-    if not os.path.isdir(path):
-        yield "", file_digest(path, os.path.getsize(path))
-    for folder, folders, names in os.walk(path):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
-        for file in filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names))):
-            yield file[len(path) :], file_digest(file, os.path.getsize(file))
+    walker = Walker(Filters((), ["__pycache__"]), hidden=True, forbids=lambda path: False)
+    for file in filter(
+        os.path.isfile, chain.from_iterable(walker.walk(path)) if os.path.isdir(path) else [path]
+    ):
+        yield file[len(path) :], file_digest(file, os.path.getsize(file))
 
 
 def changes(before: dict[str, str], now: dict[str, str]) -> list[str]:

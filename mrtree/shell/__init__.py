@@ -33,7 +33,7 @@ def build(settings: Mapping[str, str], options: Options) -> Program:
         map_version=mapper.version,
         reduce_version="",
         numbered=mapper.numbered,
-        redo=mapper.kept.is_missing if mapper.kept else None,
+        redo=mapper.kept.is_stale if mapper.kept else None,
     )
     program = Program((stage,), shape="raw", sift=mapper.kept.sift if mapper.kept else None)
     if "merge" in settings:

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from mrtree.errors import UsageError
+from mrtree.planning.stages import Recall
 from mrtree.planning.work import fingerprint
 from mrtree.shell import syntax
+from mrtree.tasks import services
 from mrtree.text import printable
 
 
@@ -26,8 +28,13 @@ class KeptFiles:
             lambda match: str(item + 1) if match[0] == "{#}" else syntax.NAMES[match[0]](name), self._pattern
         )
 
-    def is_missing(self, name: str, item: int) -> bool:
-        return not os.path.exists(self.path(name, item))
+    def note(self, path: str) -> None:
+        services.remember(os.fsencode(path), _stamp(path) or b"")
+
+    def is_stale(self, name: str, item: int, recall: Recall) -> bool:
+        """Whether the file is missing, or is not the one that this job made."""
+        path = self.path(name, item)
+        return not (stamp := _stamp(path)) or stamp != recall(os.fsencode(path))
 
     def sift(self, names: Sequence[str]) -> set[int]:
         """Which of a manifest's entries are only what an earlier run made. Raises if a file would be lost."""
@@ -60,6 +67,13 @@ class KeptFiles:
             os.replace(unfinished, path)
         finally:
             _remove(unfinished)
+
+
+def _stamp(path: str) -> bytes | None:
+    with suppress(OSError):
+        found = os.stat(path)
+        return b"%d %d" % (found.st_size, found.st_mtime_ns)
+    return None
 
 
 def _remove(path: str) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from mrtree.errors import UsageError
+from mrtree.errors import CallError, UsageError
 from mrtree.inputs.compression import BLOCK
 from mrtree.inputs.file import Chunk, File
 from mrtree.shell import streaming, syntax
@@ -16,6 +17,7 @@ from mrtree.shell.keeping import KeptFiles
 from mrtree.shell.running import Command, held, read_file, written_by
 from mrtree.tasks import services
 
+_NUMBERED = re.compile(r"\{#\}|PARALLEL_SEQ|mapred\w*_(partition|(task|tip|attempt)_id)")
 _ALLOWED = {
     "file": [*syntax.NAMES, "{#}", "{%}", "{out}"],
     "value": [*syntax.NAMES, "{#}", "{%}", "{out}"],
@@ -34,14 +36,15 @@ class Mapper:
         self.kept = KeptFiles(pattern, each == "file") if pattern else None
         self._uses = self.command.placeholders if self.command else set()
         self._suffix = suffix if "{out}" in self._uses and not pattern else ""
-        self.numbered = any(word in f"{text} {pattern}" for word in ("{#}", "PARALLEL_SEQ"))
+        self._numbers = syntax.in_arithmetic(text or "")
+        self.numbered = bool(_NUMBERED.search(f"{text} {pattern}"))
         self.version = ascii((self.command and self.command.version, pattern, self._suffix))
 
     def whole(self, item: Any) -> list[tuple[str | None, Any]]:
         """The mapper of a job that only maps."""
         if self.kept:
             deque(self.output(item, read_back=False), 0)
-            return []
+            return [(name_of(item), b"")]
         return [(name_of(item), held(self.output(item)))]
 
     def output(self, item: Any, read_back: bool = True) -> Iterator[bytes]:
@@ -51,6 +54,7 @@ class Mapper:
             path = self.kept.path(name_of(item) or "", services.current_call.get().item)
             with self.kept.making(path) as unfinished:
                 self._run_into(unfinished, item)
+            self.kept.note(path)
             yield from read_file(path) if read_back else ()
         elif "{out}" in self._uses:
             with tempfile.TemporaryDirectory(dir=services.scratch()) as folder:
@@ -74,6 +78,8 @@ class Mapper:
         for placeholder in named:
             is_path = isinstance(item, File) and placeholder in ("{}", "{.}", "{//}")
             text = syntax.NAMES[placeholder](item._location if isinstance(item, File) else item)
+            if placeholder in self._numbers and not re.fullmatch(r"\s*[-+]?\d+\s*", text):
+                raise CallError(f"{placeholder} stands in arithmetic, and is not a whole number")
             values[placeholder] = as_operand(text) if is_path else text
         variables = {syntax.VARIABLES[placeholder]: value for placeholder, value in values.items()}
         return self.command.run(None if named else _content(item), variables | streaming.variables(item))

@@ -29,8 +29,9 @@ _PART = 1 << 20
 _KEPT = 1 << 14  # of stderr
 _CUT_OFF = 141  # 128 + SIGPIPE
 # Under pipefail, `yes | head` fails. This lets a pipeline pass whose only trouble was a closed pipe.
-_FORGIVING = f"""trap 'set -- $? "${{PIPESTATUS[@]}}"; if [ $1 = {_CUT_OFF} -a ${{@: -1}} = 0 ]; then
-for s; do [ $s = 0 -o $s = {_CUT_OFF} ] || exit $s; done; exit 0; fi' EXIT; """.replace("\n", " ")
+_FORGIVING = f"""trap 'set -- $? "${{PIPESTATUS[@]}}"; if [[ $1 = {_CUT_OFF} && ${{@: -1}} = 0
+&& $- != *e* ]]; then for s; do [ $s = 0 -o $s = {_CUT_OFF} ] || exit $s; done;
+exit 0; fi' EXIT; """.replace("\n", " ")
 _COUNTER = re.compile(rb"reporter:counter:([^,]*),([^,]*),\s*([-+]?\d{1,18})\s*")
 
 
@@ -40,9 +41,7 @@ class Command:
         self.option = option
         self.placeholders: set[str] = set(syntax.PLACEHOLDER.findall(text)) if allowed else set()
         if unknown := sorted(self.placeholders.difference(allowed)):
-            raise UsageError(
-                f"{unknown[0]} means nothing in this {option}; for the braces, write \\{unknown[0]}"
-            )
+            raise UsageError(f"{unknown[0]} means nothing in this {option}, which takes {' '.join(allowed)}")
         bare = syntax.unquoted(text).replace("||", ";")
         # Bash skips what follows `&&` when a pipeline is cut off, so that cannot be let pass.
         forgives = "|" in bare and "&&" not in bare.partition("|")[2]
@@ -81,7 +80,7 @@ class Command:
         if last.endswith(full := os.strerror(errno.ENOSPC)):
             return OSError(errno.ENOSPC, full)
         if code == _CUT_OFF and not last:
-            last = "a pipe was closed early, so what follows && was skipped; write ; instead"
+            last = "a pipe was closed early, so the rest was skipped; use ; and no && or set -e after it"
         ending = ended_with(128 - code if 128 < code < 160 else code)  # as bash reports a signal
         who = "" if self.option == "--map" else f"{self.option} "
         return CallError(f"{who}{ending}{last and f': {last}'}", stderr.rstrip())

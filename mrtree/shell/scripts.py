@@ -18,28 +18,39 @@ def scripts(command: str) -> list[str]:
     return sorted(set(filter(os.path.isfile, _candidates(command))))
 
 
-def _candidates(command: str) -> Iterator[str]:
-    program = before = ""
+def _candidates(command: str, folder: str = "") -> Iterator[str]:
+    for inner in re.finditer(r"\$\(([^()]*)\)|`([^`]*)`", command):
+        yield from _candidates(inner[1] or inner[2] or "", folder)
+    earlier: list[str] = []  # the words so far of one simple command, without their folders
     for word in _words(command):
-        path = os.path.expandvars(os.path.expanduser(word.removeprefix("--file=")))
+        path = os.path.join(folder, os.path.expandvars(os.path.expanduser(word.removeprefix("--file="))))
+        before = earlier[-1] if earlier else ""
         if not word.strip("|&;()"):
-            program = ""
-        elif before in _WRITES_NEXT or program == "tee":
-            pass
-        elif not program and not re.match(r"\w+=", word):
-            program = os.path.basename(word)
-            yield from [path] * ("/" in word)
-        elif re.fullmatch(r"-[a-z]*c", before) and program.endswith("sh"):
-            yield from _candidates(word)
-        elif (
-            path.lower().endswith(_SUFFIXES)
-            or _INTERPRETER.fullmatch(os.path.basename(before))
-            or (_TAKES_F.fullmatch(program) and re.fullmatch(r"-[a-zA-Z]*f|--file|--from-file", before))
-            or word.startswith("--file=")
-            or _has_shebang(path)
-        ):
+            earlier = []
+            continue
+        if not earlier and re.match(r"\w+=", word):
+            continue
+        if earlier == ["cd"]:
+            folder = path
+        elif re.fullmatch(r"-[a-z]*c", before) and any(it.endswith("sh") for it in earlier):
+            yield from _candidates(word, folder)
+        elif before not in _WRITES_NEXT and "tee" not in earlier and _is_script(word, path, earlier):
             yield path
-        before = word
+        earlier.append(os.path.basename(word))
+
+
+def _is_script(word: str, path: str, earlier: list[str]) -> bool:
+    if not earlier:
+        return "/" in word
+    return bool(
+        path.lower().endswith(_SUFFIXES)
+        or _INTERPRETER.fullmatch(earlier[-1])
+        or (
+            any(map(_TAKES_F.fullmatch, earlier)) and re.fullmatch(r"-[a-zA-Z]*f|--(from-)?file", earlier[-1])
+        )
+        or word.startswith("--file=")
+        or _has_shebang(path)
+    )
 
 
 def _words(command: str) -> Iterator[str]:

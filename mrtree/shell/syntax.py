@@ -11,6 +11,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from mrtree.errors import UsageError
+
 VARIABLES = {
     "{}": "MRTREE_INPUT",
     "{.}": "MRTREE_INPUT_ROOT",
@@ -39,7 +41,10 @@ NAMES: dict[str, Callable[[str], str]] = {
 }
 
 _TOKEN = re.compile(rf"{PLACEHOLDER.pattern}|\$\(|\$'|.", re.DOTALL)
-_INNER_SHELL = re.compile(r"(?:\b(?:ba|da|z|k)?sh\s+(?:-[a-z]+\s+)*-[a-z]*c|\beval)\s+\Z")
+_COMMENT = re.compile(r"(?<![^\s;&|(])#[^\n]*")
+_HERE_DOCUMENT = re.compile(r"(?<!<)<<-?\s*(['\"\\]?)(\w+)[^\n]*\n(.*?)^\t*\2$", re.DOTALL | re.MULTILINE)
+_INNER_SHELL = re.compile(r"""(?:\b(?:ba|da|z|k)?sh\s+(?:[^\s|;&'"]+\s+)*-[a-z]*c(?:\s+--)?|\beval)\s+\Z""")
+_ARITHMETIC = re.compile(r"\(\(.*?\)\)", re.DOTALL)
 _CLOSERS = {"'": "'", "$'": "'", '"': '"', "$(": ")", "(": ")", "`": "`"}
 
 
@@ -50,10 +55,21 @@ class Token(NamedTuple):
 
 
 def tokens(command: str) -> Iterator[Token]:
-    stack, escaped = [("", 0)], False
-    for match in _TOKEN.finditer(command):
-        text, (inside, opened) = match[0], stack[-1]
+    """A comment is one token. The body of a here-document counts as in double quotes."""
+    stack, escaped, at = [("", 0)], False, 0
+    bodies = {it.start(3): it for it in _HERE_DOCUMENT.finditer(command)}
+    while at < len(command):
+        inside, opened = stack[-1]
         quote = inside if inside in ("'", "$'", '"') else ""
+        if not quote and (body := bodies.pop(at, None)):
+            if body[1] and PLACEHOLDER.search(body[3]):
+                raise UsageError("a placeholder cannot stand in a here-document whose delimiter is quoted")
+            yield from (Token(it[0], '"', at) for it in _TOKEN.finditer(body[3]))
+            at = body.end(3)
+            continue
+        match = (not quote and not escaped and _COMMENT.match(command, at)) or _TOKEN.match(command, at)
+        assert match
+        text, at = match[0], match.end()
         yield Token(text, quote, opened)
         if escaped or (text == "\\" and quote != "'"):
             escaped = not escaped
@@ -67,12 +83,19 @@ def unquoted(command: str) -> str:
     return "".join(token.text for token in tokens(command) if not token.quote)
 
 
+def in_arithmetic(command: str) -> set[str]:
+    """There bash would evaluate a name, and run any command in it."""
+    return {it for sum in _ARITHMETIC.findall(command) for it in PLACEHOLDER.findall(sum)}
+
+
 def with_variables(command: str) -> str:
     parts, at = [], 0
     for text, quote, opened in tokens(command):
         if text not in VARIABLES:
             parts.append(text)
-        elif quote and text != "{in}" and _INNER_SHELL.search(command, 0, opened):
+        elif quote and text == "{in}":
+            raise UsageError("{in} is several files, so it cannot stand inside quotes")
+        elif quote and _INNER_SHELL.search(command, 0, opened):
             # The quotes hold a script for another shell, so that one must be left to expand the variable.
             script = command[opened + len(quote) : at].replace('\\"', '"')
             *_, last = tokens(f"{script} ")

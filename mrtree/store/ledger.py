@@ -73,8 +73,10 @@ class Ledger:
         form: str,
         root_form: str,
         retry_failed: bool,
-        redo: Callable[[int], bool] | None = None,
+        redo: Callable[[int], bool] | None,
+        all_costly: bool,
     ) -> None:
+        self._all_costly = all_costly
         self._database, self._items, self._spans, self._eras = database, items, spans, eras
         self._form, self._root_form, self._retry_failed, self._redo = form, root_form, retry_failed, redo
         self._piece_eras = [fingerprint(era.map, form) for era in eras]
@@ -171,5 +173,5 @@ class Ledger:
 
     def has_many_calls(self) -> bool:
         """Whether enough calls are stored one by one to be worth looking each call up."""
-        enough = 1 if self._spans.single else self._spans.total // 200 + 1
+        enough = 1 if self._spans.single or self._all_costly else self._spans.total // 200 + 1
         return sum(len(self._database.keys(addresses.calls(era.map), enough)) for era in self._eras) >= enough

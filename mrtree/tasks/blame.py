@@ -41,6 +41,8 @@ def explain(error: BaseException, detailed: bool = True) -> Cause:
         return Cause(
             _one_line(str(error)), shorten(error.detail, _LONGEST_DETAIL), re.sub(r"\d+", "", str(error))
         )
+    if type(error).__name__ == "BdbQuit":
+        return Cause("breakpoint() works only with --engine inline", sort="breakpoint")
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         frames.append((error.filename, error.lineno or 1))

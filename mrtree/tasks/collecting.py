@@ -56,6 +56,7 @@ class Outcome(NamedTuple):
     runs: Runs | None = None
     stored_at: bytes | None = None
     kept: bool = False  # whether older code made it
+    recalled: bool = False
 
 
 def gather(chunks: Iterator[Pairs], fold: Fold | None, blocks: Blocks) -> Outcome:
@@ -89,7 +90,7 @@ class Collector:
 
     def _begin(self) -> None:
         self._runs = Runs(self._fold, self._link)
-        self._calls, self._kept = 0, False
+        self._calls, self._recalled, self._kept = 0, 0, False
         self._keeps: list[bytes] = []
 
     @property
@@ -114,6 +115,7 @@ class Collector:
             self._runs.add(pairs)
         self._count(1)
         self._kept |= outcome.kept
+        self._recalled += outcome.recalled
         if outcome.stored_at:
             self._keeps.append(outcome.stored_at)
         if outcome.runs:
@@ -164,6 +166,7 @@ class Collector:
             tuple(self._keeps),
             self._kept,
             lasting or self._lasting,
+            recalled=self._recalled,
         )
         if printed := self._link.take_prints():
             self._link.send(messages.Printed(self._id, printed))

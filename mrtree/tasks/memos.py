@@ -13,6 +13,7 @@ from mrtree.inputs.items import Items, ListedItems
 from mrtree.planning.positions import ITEM
 from mrtree.planning.stages import Stage
 from mrtree.store import addresses
+from mrtree.tasks import services
 from mrtree.tasks.collecting import Outcome
 from mrtree.tasks.link import Link
 from mrtree.tasks.messages import Put
@@ -73,8 +74,8 @@ class Memos:
         source, data = pickle.loads(memo)
         item, redo = position // ITEM, self._stage.redo
         if source not in (None, self._source(position, call)) or (
-            redo and redo(self._items.name(item), item)
+            redo and redo(self._items.name(item), item, services.recall)
         ):
             return None
         pairs = checked_columns(*decode(data, self._link), self._link)
-        return Recalled(Outcome([pairs], stored_at=address, kept=age > 0))
+        return Recalled(Outcome([pairs], stored_at=address, kept=age > 0, recalled=True))

@@ -103,7 +103,7 @@ def remember(key: bytes, value: bytes) -> None:
 
 
 def count(name: str, amount: int) -> int:
-    """Add to one of this run's counters, and return its total."""
+    """Add to one of this run's counters, and return its total. One that starts with _ is not shown."""
     total: int = _session().link.ask(Count(name, amount)).value
     return total
 

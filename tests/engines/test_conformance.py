@@ -19,7 +19,7 @@ from helper import weigh
 from mrtree import Job, reducers
 
 def words(file):
-    return [(word[:2], weigh(word)) for word in file.text.split()]
+    return [(word[:2], weigh(word)) for word in set(file.text.split())]
 
 job = Job(words, combiner=lambda key, values: sum(values)).then(
     Job(lambda key, value: [(key[0], value)], lambda key, values: values)

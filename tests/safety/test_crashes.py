@@ -12,6 +12,7 @@ from support.cli import wait_for
 from support.processes import descendants, is_alive
 from support.stores import check_store
 
+from mrtree.store import addresses
 from mrtree.store.database import Database
 
 # Its sums change with any regrouping, and its second key shows the order of its values.
@@ -71,6 +72,11 @@ def calls_made(mr):
     return len((mr.folder / "calls").read_text().split()) if (mr.folder / "calls").exists() else 0
 
 
+def stored_calls(mr):
+    with closing(Database(str(mr.state / "job"), readonly=True)) as database:
+        return len(database.keys(addresses.CALL))
+
+
 def test_a_kill_at_any_commit_changes_no_byte(mr):
     calm = prepare(mr, 9)
     (mr.folder / "killed").mkdir(), (mr.folder / "finished").mkdir()
@@ -111,6 +117,31 @@ def test_a_kill_loses_only_the_call_in_flight_of_what_status_had_seen(mr):
     take_calls(mr)
     assert mr("resume", "job").stdout == calm
     assert "30" in (again := take_calls(mr)) and len(again) <= 5
+
+
+def test_calls_that_ended_behind_a_slow_one_survive_a_kill(mr):
+    job = """
+import os, time
+from mrtree import Job, reducers
+
+def mapper(line):
+    note_call(line)
+    while (line == "0" or int(line) > 20) and os.path.exists("gate"):
+        time.sleep(0.01)
+    if not os.path.exists("gate"):
+        assert line == "0" or int(line) > 20
+
+job = Job(mapper, each="line", concurrency=4)
+"""
+    mr.write("job.py", NOTE_CALL + job)
+    mr.write("lines", "\n".join(map(str, range(5000)))), mr.write("gate")
+    process = mr.start("run", "job.py", "lines", "--name", "job", "-j", 1)
+    wait_for(lambda: calls_made(mr) == 24)
+    wait_for(lambda: stored_calls(mr) == 20)
+    process.kill()
+    process.wait()
+    (mr.folder / "gate").unlink()
+    mr("resume", "job")
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

@@ -68,6 +68,32 @@ def test_tolerated_failures_are_listed_and_the_job_is_complete(mr, tolerate, cod
     ]
 
 
+def test_a_job_in_which_every_call_failed_is_never_complete(mr):
+    write_job(mr, "job = Job(lambda file: 1 / 0, reducers.sum, tolerate=5)", 3)
+    assert mr("run", "job.py", "in", code=3).stdout == ""
+
+
+def test_a_spell_of_debugging_changes_neither_output_nor_engine(mr):
+    write_job(mr, "job = Job(lambda file: [(os.getpid() == os.getpgrp(), 1 / int(file.text))])", 2)
+    mr("run", "job.py", "in", "-o", "out.csv", "--name", "job", code=3)
+    mr("run", "job.py", "in", "--engine", "inline", "--name", "job", code=1)
+    mr.write("in/000", "2")
+    mr("resume", "job")
+    assert (mr.folder / "out.csv").read_text() == "key,value\ntrue,0.5\ntrue,1.0\n"
+
+
+def test_an_unquoted_filter_is_remarked_on(mr):
+    mr.write("a.gz"), mr.write("b.gz")
+    said = mr("run", "extensions", ".", "--include", "a.gz", "b.gz").stderr
+    assert "leaves out 1 file named as INPUT" in said
+
+
+def test_a_lost_archive_is_not_tolerated_as_one_line(mr):
+    write_job(mr, "job = Job(lambda line: [('n', 1)], reducers.sum, each='line', tolerate='1%')")
+    mr.write("in/a", "x\n" * 1000), mr.write("in/b.gz", gzip.compress(b"x\n" * 50_000)[:-6])
+    assert "truncated" in mr("run", "job.py", "in", code=3).stderr
+
+
 def test_a_job_whose_first_hundred_calls_fail_alike_stops(mr):
     write_job(mr, "job = Job(lambda value: note_call(value) or {}[value], each='value')")
     mr.write("values", "\n".join(map(str, range(50_000))))

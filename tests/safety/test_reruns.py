@@ -52,6 +52,7 @@ def test_a_changed_input_costs_one_call(mr):
     plan = mr(*RUN, "--dry-run").stdout
     assert "Would map 1 of 31 inputs" in plan and "1 new" in plan and "in/0\n" in plan
     assert total(mr) == 35 and take_calls(mr) == ["0"]
+    assert mr.status("job")["inputs"]["reused"] == 30
     (mr.folder / "in/17").unlink()
     assert total(mr) == 34 and take_calls(mr) == []
     rewrite_in_disguise(mr.folder / "in/20", "7")
@@ -76,6 +77,14 @@ def test_whatever_the_result_depends_on_is_noticed(mr, change, options, env, tol
         rewrite_in_disguise(mr.folder / change[0], change[1])
     assert told in mr(*RUN, *options, "--dry-run", env=env).stdout and take_calls(mr) == []
     assert total(mr, *options, env=env) == expected and len(take_calls(mr)) == 4
+
+
+def test_a_folder_that_the_job_depends_on_counts_through_its_links(mr):
+    mr.write("elsewhere/table", "a"), mr.write("data/other")
+    (mr.folder / "data/link").symlink_to("../elsewhere")
+    first_run(mr, 1, JOB, "--depends", "data")
+    mr.write("elsewhere/table", "b")
+    assert total(mr, "--depends", "data") == len(take_calls(mr)) == 1
 
 
 def test_map_version_lets_the_reducer_change(mr):

@@ -97,7 +97,8 @@ def test_each_way_to_fail_costs_only_its_input(mr):
         ("yes | head -n 1", None),
         ("true && yes | cat | head -n 1", None),
         ("false | yes | head -n 1", "exited with code 1"),
-        ("yes | head -n 1 && echo more", "what follows && was skipped"),
+        ("yes | head -n 1 && echo more", "the rest was skipped"),
+        ("set -e; yes | head -n 1; echo more", "the rest was skipped"),
     ],
 )
 def test_only_being_cut_off_is_forgiven(mr, command, error):
@@ -147,6 +148,18 @@ def test_kept_outputs_are_made_again_if_missing_and_are_never_inputs(mr, command
     assert made == {"00.txt": "0\n", "01.txt": "1\n", "02.txt": "2\n"}
 
 
+def test_a_kept_output_that_another_job_replaced_is_made_again(mr):
+    mr.write("a", "x")
+    for word in "one", "other", "one":
+        mr("run", "--map", f"echo {word}", "--map-output", "{}.out", "a", "--engine", "inline")
+        assert (mr.folder / "a.out").read_text() == f"{word}\n"
+
+
+def test_a_name_is_never_evaluated_as_arithmetic(mr):
+    done = mr("run", "--map", "echo $(( {} + 1 ))", "--each=value", "4", "x[$(touch hit)]", "--tolerate=1")
+    assert done.stdout == "5\n" and not (mr.folder / "hit").exists()
+
+
 def test_a_kept_output_is_whole_or_absent(mr):
     mr.write("a.txt")
     mr.write("block")
@@ -173,6 +186,7 @@ def test_a_kept_output_is_whole_or_absent(mr):
         (["--map", "cat", "--each", "record"], "--each chunk"),
         (["--map", "cat", "--encoding", "cp1252"], "--encoding needs"),
         (["--map", "cat", "--top", "3"], "--top is for keys and values"),
+        (["--merge", "sh -c 'cat {in}'"], "cannot stand inside quotes"),
         (["--merge", "sort -m"], "needs {in}"),
         (["--merge", "cat {in}", "--reduce", "sum"], "cannot go with"),
         (["--combine", "cat", "--reduce", "sum"], "combines by itself"),

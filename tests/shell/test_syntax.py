@@ -32,6 +32,9 @@ HOSTILE = "a b  'c' \"d\" $(touch hit) `touch hit` $HOME * \\ [x] ;\n\x1b[31m \u
         ("sh -c \"printf %s '<{}>'\"", "<{}>"),
         ('sh -c "printf %s \\"<{}>\\""', "<{}>"),
         ("eval 'printf %s {}'", "{}"),
+        ("bash --norc -o pipefail -c 'printf %s {}'", "{}"),
+        ("# it's a comment\nprintf %s {} # {}", "{}"),
+        ("cat <<END\nit's {}\nEND\nprintf %s {}", "it's {}\n{}"),
     ],
 )
 def test_a_name_stays_one_word_of_text_in_any_quotes(command, around, tmp_path):
@@ -56,6 +59,8 @@ def test_other_braces_are_left_alone(command):
         ("python rules", ["rules"]),
         ("./rules {}", ["./rules"]),
         ("env A=1 tool {}", ["tool"]),
+        ('echo "$(python a.py)"; timeout 5 awk -f rules', ["a.py", "rules"]),
+        ("cd . && sh rules", ["./rules"]),
         ("sh -c 'sed -f rules'", ["rules"]),
         ("echo {} >> rules; cat {} > a.py; rm -f rules; tee -a a.py; cc -o tool", []),
     ],

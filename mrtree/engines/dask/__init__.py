@@ -11,7 +11,7 @@ station   a Dask worker's end                  depot    the blocks and `shared` 
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from contextlib import suppress
 from queue import Empty, Queue
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from mrtree.engines.dask.host import Host, Lost, News
 from mrtree.engines.pool import Hired, Pool
 from mrtree.errors import MrtreeError
 from mrtree.inputs.items import StoredItems
+from mrtree.planning.events import shard_path
 from mrtree.planning.work import Death, Merge
 from mrtree.store import addresses
 from mrtree.tasks import messages
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from mrtree.planning.stages import Program
 
 _ROLL_CALL = 0.3  # seconds
+_MOST_LOSSES = 10
 _REMEMBERED = 200_000  # blocks. One that is forgotten is read from the store
 
 
@@ -71,6 +73,7 @@ class DaskEngine(Pool[Seat]):
         # Bounded, so that a station waits when the store is behind.
         self._news: Queue[Host | News | Lost | MrtreeError] = Queue(8)
         self._members: set[str] = set()
+        self._losses: Counter[str] = Counter()  # by shard
         self._closed = threading.Event()
 
     @property
@@ -158,6 +161,14 @@ class DaskEngine(Pool[Seat]):
         for address in [it for it, holder in self._holders.items() if holder == host.address]:
             del self._holders[address]
         lost = [number for number, seat in self._workers.items() if seat.host is host]
+        for order in (it for number in lost for it in self._workers[number].orders.values()):
+            if isinstance(order, Assignment):
+                self._losses[shard := shard_path(order.stage, order.task.path)] += 1
+                if self._losses[shard] == _MOST_LOSSES:
+                    raise MrtreeError(
+                        f"{_MOST_LOSSES} Dask workers were lost while on the shard {shard}. "
+                        "If an input takes all of a machine's memory, --memory will name it."
+                    )
         return [it for number in lost for it in self._hear(number, messages.Gone())]
 
     def reply(self, worker: int, reply: Reply) -> None:

@@ -113,7 +113,7 @@ def _within(budget: int | None, size: int, room: int, longest: float) -> Iterato
     with services.permit("budget", 1):
         deadline = time.monotonic() + longest  # a worker that died never gives back what it held
         while True:
-            held, spent = services.count("tokens held", 0), services.count("tokens", 0)
+            held, spent = services.count("_held", 0), services.count("tokens", 0)
             if spent + held + size + room <= budget:
                 break
             if held and time.monotonic() < deadline:
@@ -125,8 +125,8 @@ def _within(budget: int | None, size: int, room: int, longest: float) -> Iterato
                     f"--token-budget {budget:,} is reached: {spent:,} tokens are spent, "
                     f"and the next call needs about {size:,}"
                 )
-        services.count("tokens held", size + room)
+        services.count("_held", size + room)
     try:
         yield
     finally:
-        services.count("tokens held", -size - room)
+        services.count("_held", -size - room)
