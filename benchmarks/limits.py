@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -123,6 +123,24 @@ def many_inputs(bench: Bench) -> Result:
     return Result("Ten times the inputs", figures=[*figures, growth])
 
 
+def window(bench: Bench) -> Result:
+    count, figures = bench.data.scaled(4_000, least=128), []
+    for kind in "threads", "asyncio":
+        with bench.scratch() as folder:
+            (folder / "values").write_text("\n".join(map(str, range(count))))
+            setting = f"--set=asynchronous={kind == 'asyncio'}"
+            timed(bench.job("limits.py:uneven", "-m", "values", "--leaf-size=40", setting), folder)
+            [calls] = (row["value"] for row in _rows(folder))
+        _require("calls", len(calls), count)
+        steps = sorted(step for began, ended in calls for step in [(began, 1), (ended, -1)])
+        full = sum(ended - began for began, ended in calls) / (64 * (steps[-1][0] - steps[0][0]))
+        figures += [
+            Figure(f"{kind}: left empty, from first call to last", 100 * (1 - full), "%", 10),
+            Figure(f"{kind}: most in flight", max(accumulate(step for _, step in steps)), "", 64),
+        ]
+    return Result(f"{count:,} calls of 20 to 600 ms, in a window of 64", figures=figures)
+
+
 def live_tree(bench: Bench) -> Result:
     """The same job, whose calls only wait, on a terminal with the tree and without."""
     inputs = bench.data.scaled(40_000)
@@ -152,6 +170,7 @@ LIMITS: dict[str, Callable[[Bench], Result]] = {
     "slow-first": slow_first,
     "hot-key": hot_key,
     "many-inputs": many_inputs,
+    "window": window,
     "live-tree": live_tree,
     "help": start_up,
 }

@@ -1,5 +1,7 @@
 """The jobs of the checks. Their inputs are empty files, named by number, from which they make their data."""
 
+import asyncio
+import random
 import time
 from pathlib import Path
 
@@ -59,6 +61,25 @@ def many_inputs():
         yield "inputs", 1 + len(file.bytes)
 
     return Job(mapper=mapper, reducer=reducers.sum)
+
+
+def uneven(asynchronous: bool):
+    """Each call gives its start and its end."""
+
+    def length(value):
+        return random.Random(value).uniform(0.02, 0.6)
+
+    def threads(value):
+        began = time.time()
+        time.sleep(length(value))
+        return [("calls", (began, time.time()))]
+
+    async def coroutines(value):
+        began = time.time()
+        await asyncio.sleep(length(value))
+        return [("calls", (began, time.time()))]
+
+    return Job(coroutines if asynchronous else threads, reducers.collect, each="value", concurrency=64)
 
 
 def waiting(seconds: float):

@@ -58,14 +58,16 @@ def run(
         if dry_run:
             _preview(*recipe(), options)
         else:
-            _start(recipe, options, view)
+            _start(recipe, "" if commands else job or "", options, view)
 
 
-def _start(recipe: Callable[[], tuple["Recipe", list[str]]], options: "Options", view: "View") -> None:
+def _start(
+    recipe: Callable[[], tuple["Recipe", list[str]]], job: str, options: "Options", view: "View"
+) -> None:
     from mrtree import engines
     from mrtree.runs.signals import interruptible
 
-    with interruptible(), engines.started(options) as make_engine:
+    with interruptible(), engines.started(options, job=job) as make_engine:
         from mrtree.runs import commands as runs
 
         runs.start(*recipe(), options, make_engine(), view)

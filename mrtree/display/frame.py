@@ -223,7 +223,7 @@ def _note(stage: StageProgress, row: Node | Fold, width: int) -> Line:
             if state in states
         )
     parts: list[Line] = [[(f"{row.failures:,} failed", "red")]] if row.failures else []
-    if call := stage.calls.get(row.shard.path):
+    if row.state == "mapping" and (call := stage.calls.get(row.shard.path)):
         parts.append([(tail(printable(call), width - sum(width_of(part) + 3 for part in parts)), "")])
     elif row.state == "reducing":
         parts.append([("reducing", "magenta")])

@@ -46,7 +46,7 @@ class Engine(Protocol):
 
 
 @contextmanager
-def started(options: Options, client: object = None) -> Iterator[Callable[[], Engine]]:
+def started(options: Options, client: object = None, job: str = "") -> Iterator[Callable[[], Engine]]:
     """Workers begin to start now. The engine is made later, since importing it takes as long as they do."""
     # Under cron stdin may be closed, and a pipe or a lock that took its number would pass to every child.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -56,7 +56,7 @@ def started(options: Options, client: object = None) -> Iterator[Callable[[], En
         if options.engine == "local":
             from mrtree.engines import launching
 
-            stack.enter_context(launching.warm(options.workers))
+            stack.enter_context(launching.warm(options.workers, job))
         yield lambda: stack.enter_context(closing(_create(options, client)))
 
 

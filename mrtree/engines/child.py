@@ -17,6 +17,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from mrtree.engines.preloading import preload
 from mrtree.engines.wire import WorkerEnd
 from mrtree.errors import MrtreeError
 from mrtree.loading import load
@@ -26,11 +27,12 @@ from mrtree.tasks.messages import Assignment, Briefing, Fatal, Order, Ready, Rep
 from mrtree.tasks.session import Session
 
 
-def main(connection: Any, lifeline: Any) -> None:
+def main(connection: Any, lifeline: Any, job: str) -> None:
     _die_with_supervisor(lifeline.fileno())
     lifeline.close()
     wire = WorkerEnd(socket.socket(fileno=os.dup(connection.fileno())))
     connection.close()
+    preload(job)
     inbox = iter(wire)
     with suppress(OSError, StopIteration):
         _guarded(wire, _serve, wire, inbox, *next(inbox))

@@ -32,10 +32,10 @@ _spare: list[Launched] = []
 
 
 @contextmanager
-def warm(workers: int | None) -> Iterator[None]:
+def warm(workers: int | None, job: str) -> Iterator[None]:
     """Have the first workers ready by the time that the job is loaded and its inputs are listed."""
     try:
-        _spare.extend(_launch() for _ in range(min(workers or _WARM, _WARM)))
+        _spare.extend(_launch(job) for _ in range(min(workers or _WARM, _WARM)))
         yield
     finally:
         while _spare:
@@ -53,11 +53,11 @@ def take() -> Launched:
         return _launch()
 
 
-def _launch() -> Launched:
+def _launch(job: str = "") -> Launched:
     context = multiprocess.get_context("spawn")
     ours, theirs = context.Pipe()
     watched, lifeline = context.Pipe(duplex=False)
-    process = context.Process(target=_enter, args=(theirs, watched), name="mrtree-worker")
+    process = context.Process(target=_enter, args=(theirs, watched, job), name="mrtree-worker")
     with _as_a_worker_needs():
         process.start()
     theirs.close()
@@ -65,13 +65,13 @@ def _launch() -> Launched:
     return Launched(process, ours, lifeline)
 
 
-def _enter(connection: Any, lifeline: Any) -> None:
+def _enter(connection: Any, lifeline: Any, job: str) -> None:
     # Tables are millions of objects with no cycles, and the collector would walk them again and again.
     gc.set_threshold(200_000, 50, 100)
 
     from mrtree.engines import child
 
-    child.main(connection, lifeline)
+    child.main(connection, lifeline, job)
 
 
 @contextmanager

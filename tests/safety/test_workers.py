@@ -78,6 +78,14 @@ def test_a_shared_table_is_in_no_workers_own_memory(mr):
     assert total == 25_000_000 and own < 100 << 20
 
 
+def test_imports_are_made_as_the_job_file_has_them(mr):
+    """Workers begin some imports early. Not one that a local module hides, or that code comes before."""
+    mr.write("jobs/colorsys.py", "import os\nos.environ['TZPATH'] = os.environ['PYTHONTZPATH'] = '/mine'")
+    job = "job = Job(lambda file: [(colorsys.os.environ['TZPATH'], zoneinfo.TZPATH)])"
+    mr.write("jobs/job.py", f"from mrtree import Job\nimport colorsys\nimport zoneinfo\n{job}")
+    assert mr.pairs("run", "jobs/job.py", "jobs/job.py") == [("/mine", ["/mine"])]
+
+
 NOISY = """
 import os, sys
 from mrtree import Job, reducers

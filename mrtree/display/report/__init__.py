@@ -35,9 +35,9 @@ def page(job: StoredJob) -> str:
         f'<h1>{_text(record.id)} <span class="state {job.state}">{job.state}</span></h1>',
         *(f"<p>{_text(remark)}</p>" for remark in remarks if remark),
         _figures(job),
-        _failures(job.failures()),
         *(_stage(tree, len(record.stages) > 1) for tree in started),
         _timeline(bool(tasks := _tasks(job))),
+        _failures(job.failures()),
         f'<div class="columns">{_slowest(job)}{_largest(job, started)}{_results(job)}</div>',
         f"<footer>Written by mrtree {__version__}.</footer>",
     ]
@@ -183,7 +183,7 @@ def _largest(job: StoredJob, started: Sequence[StoredTree]) -> str:
         return _section("Largest keys", str(error), "")
     found = sorted(found, key=lambda row: -row[1])[:_ROWS]
     among = _among(max((sum(ref.rows for ref in run) for run in runs), default=0))
-    about = f"By how many values each holds.{among}" if found else "No key holds more than one value."
+    about = f"By how many values each holds.{among}" if found else "Each key's values were reduced to one."
     return _section(
         "Largest keys", about, _ranking([(shown_key(key), size, f"{size:,}") for key, size in found])
     )
