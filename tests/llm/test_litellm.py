@@ -6,9 +6,7 @@ from support.model_jobs import documents, inline, reduce, run
 
 from mrtree.llm import extras
 
-pytestmark = pytest.mark.skipif(
-    not extras.has("litellm"), reason="needs the litellm extra; run .ci/real-model"
-)
+pytestmark = pytest.mark.skipif(not extras.has("litellm"), reason="needs the litellm extra")
 
 
 def test_a_provider_needs_its_key_and_its_errors_are_understood(model, monkeypatch):

@@ -3,17 +3,20 @@
 The model is far too small to judge quality with, so these assert shape alone.
 """
 
+import json
 import os
 import socket
 import subprocess
 import time
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from support.fake_model import marks
 from support.model_jobs import apart, mapper, reduce, run
 
+import mrtree
 from mrtree import llm
 
 GGUF, SERVER = os.environ.get("MRTREE_TEST_GGUF"), os.environ.get("MRTREE_TEST_LLAMA_SERVER")
@@ -80,27 +83,26 @@ def test_a_reply_that_is_cut_off_is_no_answer(llama):
 
 
 def test_a_tool_is_called_and_its_result_goes_back(llama):
-    asked = []
-
     def weather(city: str) -> str:
         """The weather in a city."""
-        asked.append(city)
+        Path("asked").write_text(city)
         return "sunny"
 
+    def example(city, answer):
+        call = json.dumps({"name": "weather", "arguments": {"city": city}})
+        turns = [
+            f"assistant\n<tool_call>{call}</tool_call>",
+            f"user\n{answer}",
+            f"assistant\nIt is {answer}.",
+        ]
+        return "<|im_end|>\n<|im_start|>".join([f"What is the weather in {city}?", *turns, "user\n"])
+
     # So small a model calls a tool only after it has seen one called, in the turns of its own template.
-    call = '<tool_call>{"name": "weather", "arguments": {"city": "Paris"}}</tool_call>'
-    turns = {"assistant": call, "user": "rainy", "assistant ": "It is rainy in Paris.", "user ": ""}
-    shown = "".join(f"<|im_end|>\n<|im_start|>{role.strip()}\n{text}" for role, text in turns.items())
-    prompt = "What is the weather in Paris?" + shown + "{{ inputs[0].text }}"
-    frame = llm.from_list([{"text": "What is the weather in Rome?"}]).reduce(
-        reduce_key="_all",
-        prompt=prompt,
-        output={"schema": {"answer": "str"}},
-        agent=llm.Agent([weather], 2),
-        **BRIEF,
-    )
-    [row] = frame.collect(engine="inline", api_base=llama)
-    assert asked and type(row["answer"]) is str
+    prompt = example("Paris", "rainy") + example("Oslo", "cold") + "{{ inputs[0] }}"
+    reducer = llm.reducer(prompt, agent=llm.Agent([weather], 2), **BRIEF)
+    questions = ["What is the weather in Rome?"]
+    answers = mrtree.mapreduce(questions, lambda it: [("k", it)], reducer, engine="inline", api_base=llama)
+    assert Path("asked").read_text() == "Rome" and "sunny" in answers["k"]
 
 
 def test_a_gguf_is_served_in_process():
