@@ -50,7 +50,13 @@ class Loop:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     def stop(self) -> None:
-        self.loop.call_soon_threadsafe(self.loop.stop)
+        async def wind_up() -> None:
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+            await asyncio.sleep(0)
+            self.loop.stop()
+
+        self.start(wind_up())
         self.threads.shutdown(wait=False)
 
     def waiting_room(self, size: int) -> threading.Semaphore:
