@@ -25,7 +25,7 @@ Explain = Callable[[BaseException], Broken]
 
 
 class Pairs(NamedTuple):
-    """Pairs that are known to be fit for a table."""
+    """Pairs that are known to be fit for a table. `keys` may be a dict, with `values` its own."""
 
     keys: Collection[Any]
     values: Collection[Any]
@@ -43,7 +43,7 @@ def all_ints(values: Collection[Any]) -> bool:
 
 
 def add_up(totals: defaultdict[Any, int], keys: Iterable[Any], values: Iterable[int]) -> None:
-    for key, value in zip(keys, values, strict=False):
+    for key, value in keys.items() if isinstance(keys, dict) else zip(keys, values, strict=False):
         totals[key] += value
 
 

@@ -19,6 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from mrtree.blocks.encoding import Columns
 from mrtree.planning.permits import Request
 from mrtree.planning.stages import is_async
 from mrtree.planning.work import Cause, Miss
@@ -98,6 +99,10 @@ class ConcurrentMapping(Mapping):
                 future = self._loop.start(self._call(position, argument, digest, self.call.delimiter))
             self._started.append(_Started(position, future))
             self._take_finished()
+
+    def outcome(self, argument: Any, result: Any, early: Columns | None = None) -> Outcome:
+        """It waits for earlier calls, while later ones run."""
+        return super().outcome(argument, dict(result) if isinstance(result, dict) else result, early)
 
     def end_section(self, section: Section, seconds: float) -> None:
         """Calls run on from one item into the next."""

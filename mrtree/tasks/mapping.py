@@ -27,7 +27,7 @@ from mrtree.tasks.messages import Assignment, Done
 from mrtree.tasks.pairs import checked_columns, chunks
 from mrtree.tasks.services import Call
 
-CHECKPOINT = 1.5  # seconds: the most work that a kill can cost, beside the calls in flight
+CHECKPOINT = 1.7  # seconds: the most work that a kill can cost, beside the calls in flight
 
 
 def verify(file: File) -> None:

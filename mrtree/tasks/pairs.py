@@ -5,7 +5,7 @@ Keys and values are checked by whole columns, in C. Only when that fails is the 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import groupby, islice
 from operator import countOf
 from typing import Any
@@ -35,20 +35,29 @@ def _checked(pairs: Iterable[Any], blocks: Blocks) -> Pairs:
     return checked_columns(keys, values, blocks)
 
 
-def checked_columns(keys: list[Any], values: list[Any], blocks: Blocks) -> Pairs:
+def checked_columns(keys: Collection[Any], values: Collection[Any], blocks: Blocks) -> Pairs:
     if not keys:
         return Pairs((), (), int, 0, 0)
     if not key_order.all_plain(keys):
         keys = list(map(key_order.plain, keys))
-    kind = type(values[0])
-    kinds = {kind} if countOf(map(type, values), kind) == len(values) else set(map(type, values))
+    kind = type(next(iter(values)))
+    alike = (kind is int and _are_whole(values)) or countOf(map(type, values), kind) == len(values)
+    kinds = {kind} if alike else set(map(type, values))
     if kinds <= _NUMBERS:
         size = 0
     elif kinds in ({str}, {bytes}):
-        size = _text_size(values)
+        size = _text_size(list(values))
     else:
-        size = 2 * stored_size(values, blocks) + 64 * len(values)  # objects outweigh their pickles
-    return Pairs(keys, values, kind if len(kinds) == 1 else None, _key_bytes(keys[0]), size)
+        size = 2 * stored_size(list(values), blocks) + 64 * len(values)  # objects outweigh their pickles
+    return Pairs(keys, values, kind if len(kinds) == 1 else None, _key_bytes(next(iter(keys))), size)
+
+
+def _are_whole(values: Collection[Any]) -> bool:
+    """Adding them up is three times as quick as looking at each one's type."""
+    try:
+        return type(sum(values)) is int
+    except Exception:
+        return False
 
 
 def _text_size(values: list[Any]) -> int:
@@ -72,12 +81,14 @@ def _key_bytes(key: Any) -> int:
 
 
 def chunks(result: Any, blocks: Blocks) -> Iterator[Pairs]:
-    """All that a call returned, checked. The user's code may run, and raise, as this is iterated."""
+    """All that a call returned, checked. The user's code may run, and raise, as this is iterated.
+
+    A dict is not copied, so it must be used before the next call: a mapper may return it again, refilled.
+    """
     if result is None:
         return
     if isinstance(result, dict) and len(result) <= 16 * CHUNK:
-        # Copied, since a mapper may well return the same dict again, refilled.
-        yield checked_columns(list(result), list(result.values()), blocks)
+        yield checked_columns(result, result.values(), blocks)
         return
     if isinstance(result, Mapping):
         result = result.items()

@@ -29,6 +29,7 @@ from mrtree.tasks.pairs import CHUNK, checked_columns
 _WARY_CALLS = 48  # after a slow line or record, so many more are expected to be slow
 _STORING = 3e-6  # seconds for each pair. A call that is no slower than that is as well made again
 _BULK_BYTES = 1 << 20
+_FEW = 100  # pairs. A larger dict is quicker to fold as it is than to copy
 _DICTS = {dict, Counter, defaultdict}
 
 
@@ -82,7 +83,7 @@ class SerialMapping(Mapping):
                                 break
                     else:
                         rest = None
-                elif kind in _DICTS and len(keys) + len(rest) < limit:
+                elif kind in _DICTS and len(rest) < _FEW and len(keys) < limit:
                     keys += rest
                     values += rest.values()
                     rest = None

@@ -65,6 +65,7 @@ def test_the_reducers_are_exact(pairs, leaf_size):
         (reducers.sum, [1e308, 1e308, -1e308] * 3 + [-1e308] * 2, 1e308),
         (reducers.sum, [np.int64(2**62)] * 9, 9 * 2**62),
         (reducers.sum, [Counter("ab"), Counter("b")] * 4, Counter(a=4, b=8)),
+        (reducers.sum, [1, True, 2, Fraction(1, 2), 3, 0.25] * 3, 23.25),
         (reducers.stats, [3, 1, 2], {"count": 3, "sum": 6, "min": 1, "max": 3, "mean": 2.0}),
         (reducers.quantiles(0, 0.25, 1), [4, 1, 3, 2], [1, 1.75, 4]),
     ],
@@ -86,6 +87,22 @@ def test_a_reducer_sees_every_value_or_one_after_a_combiner_and_may_yield_rows()
     assert through_a_tree(pairs, lambda key, values: values) == [("k", list("abcdefg"))]
     assert through_a_tree(pairs, lambda key, it: it, lambda key, it: "".join(it)) == [("k", ["abcdefg"])]
     assert through_a_tree(pairs, lambda key, values: (it for it in values[5:])) == [("k", "f"), ("k", "g")]
+
+
+@pytest.mark.parametrize("size", [3, 300])
+@pytest.mark.parametrize("options", [{}, {"concurrency": 1}])
+def test_a_mapper_may_return_one_dict_again_refilled(size, options):
+    counts = Counter()
+
+    def mapper(value):
+        counts.clear()
+        counts.update(dict.fromkeys(range(size), int(value)))
+        return counts
+
+    result = mrtree.run(
+        Job(mapper, reducers.sum, each="value"), map(str, range(50)), engine="inline", **options
+    )
+    assert result == dict.fromkeys(range(size), 1225)
 
 
 def test_a_map_only_job_keeps_input_order():
