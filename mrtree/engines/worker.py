@@ -21,6 +21,7 @@ from mrtree.tasks import link, messages
 from mrtree.tasks.blame import ended_with, timed_out, users_stack
 from mrtree.tasks.messages import Assignment, Briefing, Message, Order
 
+_WATCH = 0.02  # seconds between looks at a worker
 _GRACE = 1.5  # seconds that a worker has to time out a call of its own accord
 
 
@@ -59,6 +60,12 @@ class Worker(Hired):
         id = self._cursor.slots[link.TASK]
         return {id: self._cursor.position} if id in self.orders else {}
 
+    @property
+    def has_limits(self) -> bool:
+        """Whether it must be looked at even when it says nothing."""
+        timed = (isinstance(order, Assignment) and order.timeout for order in self.orders.values())
+        return bool(self._memory) or any(timed)
+
     def receive(self) -> list[Message]:
         received: list[Message] = self.wire.receive()
         for message in received:
@@ -71,7 +78,7 @@ class Worker(Hired):
         now = time.monotonic()
         if now < self._next_look and not self.wire.ended:
             return []
-        self._next_look = now + 0.02
+        self._next_look = now + _WATCH
         if self.wire.ended:
             self._process.join(0.5)
         # A child that it forked may keep the pipe open, so only the exit code tells.
@@ -178,7 +185,9 @@ def hear_from(
         poller.register(worker.wire.socket, select.POLLIN | select.POLLOUT * worker.wire.has_unsent)
     if bell:
         poller.register(bell, select.POLLIN)
-    active = {fd for fd, _ in poller.poll(1000 * min(timeout, 0.05))}
+    if any(worker.has_limits for worker in workers.values()):
+        timeout = min(timeout, _WATCH)
+    active = {fd for fd, _ in poller.poll(1000 * timeout)}
     received: list[tuple[int, Message]] = []
     for number, worker in list(workers.items()):
         if worker.wire.socket.fileno() in active:

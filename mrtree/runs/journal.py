@@ -162,7 +162,8 @@ class Journal:
                     calls[path] = self._plan.items.input(position // ITEM)
                 ahead[path] = ahead.get(path, 0) + self._plan.spans.items(reported, position)
             self._view(events.Working(self._plan.index, calls, ahead))
-            self._save()
+            if self._changed or time.time() > self.record.updated + 1:
+                self._save()
 
     def _save(self) -> None:
         for path, node in self._changed.items():

@@ -40,8 +40,8 @@ class Session:
 
     def close(self) -> None:
         services.session = None
-        if "_loop" in vars(self):
-            self._loop.stop()
+        if loop := vars(self).pop("_loop", None):
+            loop.stop()
 
     @cached_property
     def _loop(self) -> Loop:
