@@ -158,7 +158,8 @@ class ConcurrentMapping(Mapping):
                 call.on_timeout()
         finally:
             self._loop.watch(call, None)
-            self.link.send(Release(ticket))
+        # An error that stops the job keeps its permit, so that no call takes its place meanwhile.
+        self.link.send(Release(ticket))
         return outcome, perf_counter() - began
 
     async def _permit(self, position: int) -> Reply:
