@@ -12,9 +12,11 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from mrtree import display
+from mrtree import display, jobs
 from mrtree.errors import MrtreeError, exit_code
-from mrtree.text import printable_lines
+from mrtree.text import printable, printable_lines
+
+_JOB_FILES = ".py", ".yaml", ".yml"
 
 
 class _AsTyped:
@@ -75,6 +77,12 @@ class Group(TyperGroup):
         rows = ((it.rich_help_panel, (name, it.get_short_help_str(100))) for name, it in commands.items())
         _write_sections(formatter, rows)
         _write_params(formatter, ctx, self.get_params(ctx))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if not ctx.resilient_parsing and (args[0] in jobs.NAMES or args[0].endswith(_JOB_FILES)):
+            job = printable(args[0])
+            ctx.fail(f"{job} is a job, not a command. Did you mean: mrtree run {job} ...")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: Any) -> None:
         """Run the subcommand, and turn whatever stops it into one message and an exit code."""

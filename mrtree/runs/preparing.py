@@ -6,18 +6,19 @@ import os
 import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from mrtree.errors import UsageError
+from mrtree.errors import MrtreeError, UsageError
 from mrtree.inputs.manifest import Manifest, list_inputs
 from mrtree.loading import Loaded, load
 from mrtree.options import Options
 from mrtree.planning.stages import Recipe
 from mrtree.runs import endings, versions
-from mrtree.store.jobs import state_folder
-from mrtree.text import count
+from mrtree.store.jobs import StoredJob, state_folder
+from mrtree.text import count, printable
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def prepare(loaded: Loaded, inputs: Sequence[str], options: Options) -> Prepared
     never = [state, *map(os.path.abspath, (output, endings.missing_file(output)) if output else ())]
     manifest = list_inputs(program.inputs or inputs, options, each=program.stages[0].each, never=never)
     id = versions.job_id(loaded.recipe, manifest.sources, options)
+    if output and program.stages[0].each != "value":
+        _refuse_to_replace_input(output, program.inputs or inputs, Path(state, id))
     if program.sift and (dropped := program.sift(manifest.names)):
         if not os.path.isdir(os.path.join(state, id)):  # then this job did not make them
             first, files = manifest.names[min(dropped)], count(len(dropped), "file")
@@ -76,6 +79,23 @@ def prepare(loaded: Loaded, inputs: Sequence[str], options: Options) -> Prepared
         roots = [root for root in manifest.roots if root[0] < limit]
         manifest = replace(manifest, names=manifest.names[:limit], roots=roots)
     return Prepared(loaded, options, manifest, os.path.join(state, id))
+
+
+def _refuse_to_replace_input(output: str, inputs: Sequence[str], store: Path) -> None:
+    """A shell's glob may well name the job's last output, which is passed over. Any other file is data."""
+    target = os.path.realpath(output)
+    last = {os.path.basename(output), os.path.basename(target)}
+    named = (it for it in inputs if os.path.basename(it) in last and os.path.realpath(it) == target)
+    if not os.path.isfile(target) or not any(named):
+        return
+    with suppress(MrtreeError, OSError), StoredJob(store) as job:
+        before = job.record.options["output"]
+        if before and os.path.realpath(os.path.join(job.record.folder, before)) == target:
+            return
+    raise UsageError(
+        f"{printable(output)} is both an INPUT and the output, and would be replaced unread. "
+        "Write to another file or, if it is an old output, remove it"
+    )
 
 
 def _without(manifest: Manifest, dropped: set[int]) -> Manifest:

@@ -186,9 +186,38 @@ def test_no_input_is_an_error_unless_it_is_allowed(mr):
         ("job = Job(note_call)", ["run", "job.py", "in", "-o", "no/out.csv"], 1, "there is no folder no"),
         ("job = Job(note_call)", ["run", "job.py", "in", "-j", "0"], 2, "at least 1"),
         ("", ["resume", "nobody"], 1, "no job 'nobody'"),
+        ("", ["job.py", "in"], 2, "Did you mean: mrtree run job.py"),
     ],
 )
 def test_a_mistake_gets_one_message_without_mrtrees_frames(mr, job, command, code, told):
     write_job(mr, job, 1)
     said = mr(*command, "-q", code=code).stderr
     assert told in said and "/mrtree/" not in said and not take_calls(mr)
+
+
+def test_no_call_takes_the_place_of_one_that_stops_the_job(mr):
+    job = """
+        from mrtree import MrtreeError
+
+        def mapper(file):
+            note_call(file.text)
+            if file.text == "1":
+                raise MrtreeError("out of credit")
+            if file.text == "0":
+                time.sleep(1)  # results are taken in order, so the error waits for this
+
+        job = Job(mapper, concurrency=2)
+    """
+    write_job(mr, job, inputs=20)
+    assert "out of credit" in mr("run", "job.py", "in", "-j", 1, code=1).stderr
+    assert len(take_calls(mr)) < 10
+
+
+def test_an_input_is_not_replaced_by_the_output_but_the_last_output_is(mr):
+    data, _ = mr.write("a.txt", "one"), mr.write("b.txt", "two")
+    for inputs in ["a.txt", "b.txt"], ["a.txt", "b.txt", "out.txt"]:  # as a shell expands *.txt
+        mr("run", "wordcount", *inputs, "-o", "out.txt")
+        assert (mr.folder / "out.txt").read_text() == "one\t1\ntwo\t1\n"
+    for name in [], ["--name", "new"]:
+        done = mr("run", "wordcount", "a.txt", "b.txt", "-o", "./a.txt", *name, code=2)
+        assert "both an INPUT and the output" in done.stderr and data.read_text() == "one"
