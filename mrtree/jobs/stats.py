@@ -8,6 +8,8 @@ from mrtree import Job, reducers
 from mrtree.errors import CallError, UsageError
 from mrtree.jobs.numerals import to_number
 
+_TOTALS = {"total", "totals", "subtotal", "grand total"}
+
 
 def job(by: str, of: str, decimal: str | None = None) -> Job[Any, Any]:
     """`by` is one column or several with commas between; `decimal` is the decimal mark, `.` or `,`."""
@@ -22,9 +24,17 @@ def job(by: str, of: str, decimal: str | None = None) -> Job[Any, Any]:
         except KeyError:
             *key, cell = map(record.__getitem__, _columns(wanted, tuple(record)))
         if (number := to_number(cell, decimal, of)) is not None:
+            if key[-1] == "":
+                _refuse_total(record)
             yield _label(key[0]) if len(key) == 1 else tuple(map(_label, key)), number
 
     return Job(mapper=measure, each="record", reducer=reducers.stats, key_names=groups)
+
+
+def _refuse_total(record: dict[str, Any]) -> None:
+    """A spreadsheet's row of totals would pass for a group without a name."""
+    if any(type(cell) is str and cell.strip(" :").casefold() in _TOTALS for cell in record.values()):
+        raise CallError("this looks like a row of totals; remove it, or pass --tolerate to skip it")
 
 
 def _label(cell: Any) -> Any:

@@ -235,6 +235,8 @@ class _Execution:
                 self._journal.run_ended(
                     "interrupted" if interrupted else "failed", None if interrupted else str(error)
                 )
+        if self._database.pending_bytes:  # the record counts work that could not be saved
+            record = replace(record, inputs_done=0)
         if isinstance(error, Signalled):
             error.message = endings.stopped(error.message, record, self._options)
         elif type(error) is MrtreeError:

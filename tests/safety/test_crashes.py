@@ -168,6 +168,7 @@ def test_a_full_disk_blames_no_input_and_keeps_the_old_output(mr):
 
     said = mr(*RUN, "-o", output, "-q", preexec_fn=limited, code=1).stderr
     assert "full" in said and "mrtree resume job" in said and output.read_text() == "old"
+    assert "are saved" not in said  # the count would take in what the last commit lost
     assert mr.status("job")["failures"] == []
     check_store(mr.state / "job")
     mr("resume", "job")
