@@ -115,7 +115,8 @@ class _Inputs:
         # Folders are written as prefixes of names: "" or ending in a slash.
         self._real: dict[str, str] = {}
         self._first_spelling: dict[str, str] = {}  # by real folder
-        self._seen: set[str] = set()  # names under the first spelling of their folder
+        # Names under that spelling. Most folders are met once, and a list is enough until they are met again.
+        self._seen: dict[str, list[str] | set[str]] = {}
         # A forbidden path that is a link is forbidden at both of its ends.
         ends = {os.path.realpath(path) for path in never}
         ends.update(self._resolve(folder + "/") + last for folder, last in map(os.path.split, never))
@@ -131,15 +132,18 @@ class _Inputs:
 
     def add(self, root: str, found: Iterable[list[str]]) -> None:
         """Each list lies in one folder, and repeats no name."""
-        names, seen, first = self.names, self._seen, len(self.names)
+        names, first = self.names, len(self.names)
         for some in found:
             folder = _folder_of(some[0])
             if (usual := self._usual_spelling(folder)) is None:
                 continue
             identities = some if usual == folder else [usual + name[len(folder) :] for name in some]
-            if not seen.isdisjoint(identities):
+            if seen := self._seen[usual]:
+                self._seen[usual] = seen = seen if isinstance(seen, set) else set(seen)
                 some = [name for name, it in zip(some, identities, strict=True) if it not in seen]
-            seen.update(identities)
+                seen.update(identities)
+            else:
+                self._seen[usual] = identities
             names += some if folder else ["./-" if name == STDIN else name for name in some]
         if len(names) > first:
             self.roots.append((first, root))
@@ -151,7 +155,7 @@ class _Inputs:
             if real.startswith(self._never):
                 return None
             self._first_spelling[real] = folder
-            self._seen.update(folder + last for parent, last in self._never_parts if parent == real)
+            self._seen[folder] = [folder + last for parent, last in self._never_parts if parent == real]
         return self._first_spelling[real]
 
     def _resolve(self, folder: str) -> str:

@@ -7,6 +7,7 @@ import os
 import pickle
 import stat
 import time
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -41,7 +42,6 @@ class Cache(Protocol):
 
 class _Stats(NamedTuple):
     stamps: bytes
-    marks: bytes
     errors: dict[int, str]
     size: int
     newest: int  # ctime
@@ -67,10 +67,13 @@ def survey(items: ListedItems, how: Examining, spread: Spread, cache: Cache) -> 
     starts = range(0, items.count, _STAT_BATCH)
     batches = [locations[start : start + _STAT_BATCH] for start in starts]
     stats = list(spread(partial(_stat_all, items.count <= _FEW), batches))
+    del batches
+    marks = io.BytesIO()  # `join` would hold all of them twice
+    marks.writelines(_marks(it.stamps) for it in stats)
     items = replace(
         items,
         stamps=b"".join(it.stamps for it in stats),
-        marks=b"".join(it.marks for it in stats),
+        marks=marks.getvalue(),
         errors={
             start + at: why for start, it in zip(starts, stats, strict=True) for at, why in it.errors.items()
         },
@@ -98,14 +101,20 @@ def _stat_all(open_all: bool, locations: list[str]) -> _Stats:
             errors[len(stamps)] = getattr(error, "strerror", None) or str(error)
         ctimes.append(0)
         stamps.append(bytes(PACKED.size))
-    marks = b"".join([stamp[:MARK] for stamp in stamps])
     # An edge costs more than a stat. Of many inputs, only the newest are likely to be growing.
     by_age = sorted(range(len(stamps)), key=ctimes.__getitem__)
     for at in set(by_age if open_all else by_age[-(len(by_age) // 64 + 8) :]) - errors.keys():
         with suppress(OSError), io.FileIO(locations[at]) as file:
             *listed, _ = PACKED.unpack(stamps[at])
             stamps[at] = pack(*listed, edge(file.fileno(), listed[0]))
-    return _Stats(b"".join(stamps), marks, errors, size, max(ctimes))
+    return _Stats(b"".join(stamps), errors, size, max(ctimes))
+
+
+def _marks(stamps: bytes) -> bytes:
+    """Each stamp without its edge."""
+    numbers = array("q", stamps)
+    del numbers[3::4]
+    return numbers.tobytes()
 
 
 def _outwait_clock(newest: int) -> None:

@@ -20,6 +20,7 @@ from mrtree.store.database import Database, damaged
 
 JOB, SHARDS, FAILURES, TASKS = b"#job", b"s", b"f", b"t"
 _MANIFEST_PART = 16_384
+_MARKS_PART = 1 << 20
 
 T = TypeVar("T")
 
@@ -170,9 +171,11 @@ def read_manifest(database: Database, address: bytes) -> tuple[Iterator[str], li
 
 def write_marks(database: Database, names: list[str], marks: bytes) -> bytes:
     """What each item was like, so that a later --dry-run can say what has changed."""
-    return write_list(database, chain([marks], in_parts(names)))
+    pieces = (marks[at : at + _MARKS_PART] for at in range(0, len(marks), _MARKS_PART))
+    return write_list(database, chain(pieces, in_parts(names)))
 
 
 def read_marks(database: Database, address: bytes) -> tuple[list[str], bytes]:
-    marks, *parts = read_list(database, address)
-    return [name for part in parts for name in part.split("\0")], marks
+    parts = list(read_list(database, address))
+    names = [name for part in parts if type(part) is str for name in part.split("\0")]
+    return names, b"".join(part for part in parts if type(part) is bytes)
