@@ -13,6 +13,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from mrtree.store.addresses import BLOCK
+from mrtree.tasks.messages import Put
+
 _LENGTH = struct.Struct("<Q")
 _READ = 1 << 20
 _MOST_AT_ONCE = 8 << 20
@@ -26,11 +29,17 @@ def _frame(message: Any) -> bytes:
 class WorkerEnd:
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._sending = connection, threading.Lock()
+        self._unsent = bytearray()
 
     def send(self, message: Any) -> None:
+        """A block is of no use before the message that names it, so blocks wake the supervisor in bulk."""
         frame = _frame(message)
+        can_wait = isinstance(message, Put) and message.address.startswith(BLOCK)
         with self._sending:
-            self._socket.sendall(frame)
+            self._unsent += frame
+            if not can_wait or len(self._unsent) > _READ:
+                unsent, self._unsent = self._unsent, bytearray()
+                self._socket.sendall(unsent)
 
     def __iter__(self) -> Iterator[Any]:
         with self._socket.makefile("rb") as file:
