@@ -63,6 +63,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.add(obj.__module__ or "")
         elif isinstance(obj, type) and len(reduced) == 6:
             make, (*arguments, random_id, extra), state, _, _, set_state = reduced
+            state[0].pop("__firstlineno__", None)  # Python 3.13's. A class that has moved is the same class
             # The classes that one function makes all have one name.
             scope = random_id if "<locals>" in obj.__qualname__ else obj.__module__
             _classes[name := _names.setdefault(obj, (scope, obj.__qualname__))] = obj
