@@ -6,8 +6,9 @@ A first round warms the page cache and measures memory. The timed rounds follow,
 import filecmp
 import math
 import shutil
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import zip_longest
@@ -86,8 +87,7 @@ def _close(line: bytes, wanted: bytes) -> bool:
 def coordinator_figures(trace: Trace) -> list[Figure]:
     """Only the CPU used while tasks run limits the number of workers; the other phases are serial time."""
     started, stage, ended = (trace.events[kind] for kind in ("started", "stage", "ended"))
-    serving = ended.own_cpu - stage.own_cpu
-    working = trace.workers_cpu - (stage.cpu - stage.own_cpu)
+    serving, working = _while_tasks_run(trace)
     return [
         Figure("coordinator CPU: start-up", started.own_cpu, "s"),
         Figure("coordinator CPU: listing", stage.own_cpu - started.own_cpu, "s"),
@@ -100,6 +100,12 @@ def coordinator_figures(trace: Trace) -> list[Figure]:
         # CPU time is counted in ticks of 10 ms.
         Figure("workers that it could feed (an estimate)", working / max(serving, 0.01), ""),
     ]
+
+
+def _while_tasks_run(trace: Trace) -> tuple[float, float]:
+    """The CPU time of the coordinator, and that of its workers."""
+    stage, ended = trace.events["stage"], trace.events["ended"]
+    return ended.own_cpu - stage.own_cpu, trace.workers_cpu - (stage.cpu - stage.own_cpu)
 
 
 def _need(*modules: str) -> None:
@@ -181,7 +187,24 @@ def dask_engine(bench: Bench) -> Result:
             "mrtree dask": job("--engine", "dask", "--address", cluster.scheduler_address),
         }
         title = f"Word count of {_files(docs)}, on a Dask cluster that is already up"
-        return run(bench, Race(title, entrants, 1.5, elsewhere="mrtree dask"))
+        result = run(bench, Race(title, entrants, 1.5, elsewhere="mrtree dask"))
+        return replace(result, figures=_cluster_figures(bench, *entrants.values()))
+
+
+def _cluster_figures(bench: Bench, local: Command, on_dask: Command) -> list[Figure]:
+    """The Dask scheduler runs in this process, so its CPU time is taken in a run that is not sampled."""
+    with bench.scratch() as first, bench.scratch() as second, bench.scratch() as third:
+        _, working = _while_tasks_run(watched(local, first))
+        serving, _ = _while_tasks_run(watched(on_dask, second))
+        before = time.process_time()
+        timed(on_dask, third)
+        scheduling = time.process_time() - before
+    return [
+        Figure("coordinator CPU: while tasks run", serving, "s"),
+        Figure("Dask scheduler's CPU", scheduling, "s"),
+        Figure("workers' CPU on the local engine", working, "s"),
+        Figure("workers that both could feed (an estimate)", working / max(serving, scheduling), ""),
+    ]
 
 
 def rerun(bench: Bench) -> Result:
