@@ -28,6 +28,11 @@ class Manifest:
     sources: tuple[str, ...]  # where the inputs come from, for the job's id
     filtered: int = 0  # files that were named as arguments, and that a filter left out
 
+    @property
+    def has_stdin(self) -> bool:
+        """Of a manifest of files. Stdin is a root by itself, so millions of names need not be searched."""
+        return any(self.names[first : first + 1] == [STDIN] for first, _ in self.roots)
+
 
 def list_inputs(arguments: Sequence[str], options: Options, *, each: str, never: Sequence[str]) -> Manifest:
     """`never` holds the absolute paths of files and folders that are not inputs, however they are reached."""

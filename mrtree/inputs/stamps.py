@@ -7,6 +7,7 @@ rewritten longer.
 
 import os
 import struct
+from array import array
 
 from xxhash import xxh3_64_intdigest
 
@@ -22,6 +23,13 @@ _EDGE_BYTES = 4096
 def edge(fd: int, size: int) -> int:
     length = min(size, _EDGE_BYTES)
     return xxh3_64_intdigest(os.pread(fd, length, 0) + os.pread(fd, length, size - length)) or 1
+
+
+def without_edges(packed: bytes) -> bytes:
+    """The size and times of each of many `PACKED` stamps."""
+    numbers = array("q", packed)
+    del numbers[3::4]
+    return numbers.tobytes()
 
 
 def verify(fd: int, stamp: Stamp) -> None:

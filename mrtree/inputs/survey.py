@@ -7,7 +7,6 @@ import os
 import pickle
 import stat
 import time
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from xxhash import xxh3_128
 
 from mrtree.errors import CallError
 from mrtree.inputs.items import MARK, ListedItems
-from mrtree.inputs.stamps import PACKED, edge
+from mrtree.inputs.stamps import PACKED, edge, without_edges
 from mrtree.inputs.streams import span
 from mrtree.planning.stages import Reading
 from mrtree.planning.work import fingerprint
@@ -69,7 +68,7 @@ def survey(items: ListedItems, how: Examining, spread: Spread, cache: Cache) -> 
     stats = list(spread(partial(_stat_all, items.count <= _FEW), batches))
     del batches
     marks = io.BytesIO()  # `join` would hold all of them twice
-    marks.writelines(_marks(it.stamps) for it in stats)
+    marks.writelines(without_edges(it.stamps) for it in stats)
     items = replace(
         items,
         stamps=b"".join(it.stamps for it in stats),
@@ -108,13 +107,6 @@ def _stat_all(open_all: bool, locations: list[str]) -> _Stats:
             *listed, _ = PACKED.unpack(stamps[at])
             stamps[at] = pack(*listed, edge(file.fileno(), listed[0]))
     return _Stats(b"".join(stamps), errors, size, max(ctimes))
-
-
-def _marks(stamps: bytes) -> bytes:
-    """Each stamp without its edge."""
-    numbers = array("q", stamps)
-    del numbers[3::4]
-    return numbers.tobytes()
 
 
 def _outwait_clock(newest: int) -> None:

@@ -87,7 +87,7 @@ def scratch_store(folder: str | None) -> Iterator[tuple[Database, str]]:
 
 
 def first_items(job: Prepared, database: Database, scratch: str) -> ListedItems:
-    piped = job.loaded.program.stages[0].each != "value" and "-" in job.manifest.names
+    piped = job.loaded.program.stages[0].each != "value" and job.manifest.has_stdin
     stdin = staging.spool_stdin(f"{scratch}/stdin") if piped else None
     return staging.listed_items(
         job.loaded, job.manifest, job.options, stdin, map, staging.RangeCache(database)

@@ -72,7 +72,7 @@ class Remapper:
             return StoredItems.of(each, [("", run_of(job, before, it) or ()) for it in before.root.leaves()])
         names, roots = records.read_manifest(job.database, bytes.fromhex(job.record.manifest))
         manifest = Manifest(list(names), roots, 0, ())
-        stdin = f"{job.folder}/stdin" if "-" in manifest.names else None
+        stdin = f"{job.folder}/stdin" if manifest.has_stdin else None
         cache = staging.RangeCache(job.database)
         return staging.listed_items(prepared.loaded, manifest, prepared.options, stdin, map, cache)
 

@@ -124,8 +124,7 @@ class _Execution:
 
     def _spool_stdin(self) -> str | None:
         """Data that is piped in is kept with the job, since `resume` could not read it again."""
-        names, roots = self._job.manifest.names, self._job.manifest.roots
-        if self._program.stages[0].each == "value" or all(names[at : at + 1] != ["-"] for at, _ in roots):
+        if self._program.stages[0].each == "value" or not self._job.manifest.has_stdin:
             return None
         kept, arriving = f"{self._job.folder}/stdin", f"{self._scratch}/stdin"
         if self._resumed:
