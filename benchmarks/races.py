@@ -8,7 +8,7 @@ import math
 import shutil
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from itertools import zip_longest
@@ -32,6 +32,9 @@ class Race:
     entrants: Mapping[str, Command]  # the first is the baseline, and the second is the one with the target
     target: float | None = None
     elsewhere: str | None = None  # an entrant whose workers are not its children, and so cannot be watched
+    figures: Callable[[Mapping[str, Trace]], list[Figure]] = lambda traces: coordinator_figures(
+        traces["mrtree"]
+    )
 
 
 def run(bench: Bench, race: Race) -> Result:
@@ -62,8 +65,7 @@ def run(bench: Bench, race: Race) -> Result:
         )
         for name in names
     ]
-    figures = coordinator_figures(traces["mrtree"]) if "mrtree" in traces else []
-    return Result(race.title, entries, figures)
+    return Result(race.title, entries, race.figures(traces))
 
 
 def require_same(name: str, answer: Path, expected: Path) -> None:
@@ -187,17 +189,17 @@ def dask_engine(bench: Bench) -> Result:
             "mrtree dask": job("--engine", "dask", "--address", cluster.scheduler_address),
         }
         title = f"Word count of {_files(docs)}, on a Dask cluster that is already up"
-        result = run(bench, Race(title, entrants, 1.5, elsewhere="mrtree dask"))
-        return replace(result, figures=_cluster_figures(bench, *entrants.values()))
+        figures = partial(_cluster_figures, bench, entrants["mrtree dask"])
+        return run(bench, Race(title, entrants, 1.5, elsewhere="mrtree dask", figures=figures))
 
 
-def _cluster_figures(bench: Bench, local: Command, on_dask: Command) -> list[Figure]:
+def _cluster_figures(bench: Bench, on_dask: Command, traces: Mapping[str, Trace]) -> list[Figure]:
     """The Dask scheduler runs in this process, so its CPU time is taken in a run that is not sampled."""
-    with bench.scratch() as first, bench.scratch() as second, bench.scratch() as third:
-        _, working = _while_tasks_run(watched(local, first))
-        serving, _ = _while_tasks_run(watched(on_dask, second))
+    _, working = _while_tasks_run(traces["mrtree local"])
+    serving, _ = _while_tasks_run(traces["mrtree dask"])
+    with bench.scratch() as folder:
         before = time.process_time()
-        timed(on_dask, third)
+        timed(on_dask, folder)
         scheduling = time.process_time() - before
     return [
         Figure("coordinator CPU: while tasks run", serving, "s"),
