@@ -24,18 +24,18 @@ if TYPE_CHECKING:
     from mrtree import llm, reducers
     from mrtree.api import Result, mapreduce, run, scan
     from mrtree.errors import Incomplete, MrtreeError
-    from mrtree.inputs.file import Chunk, File
     from mrtree.job import Job
-    from mrtree.tasks.services import source
+    from mrtree.sources.file import Chunk, File
+    from mrtree.worker.context import source
 else:
     # Each name is imported on first use, so that `mrtree --help` and every worker start fast.
     _HOMES = {
-        "Chunk": "inputs.file",
-        "File": "inputs.file",
+        "Chunk": "sources.file",
+        "File": "sources.file",
         "Incomplete": "errors",
         "Job": "job",
         "MrtreeError": "errors",
-        "source": "tasks.services",
+        "source": "worker.context",
     }
 
     def __getattr__(name: str) -> Any:

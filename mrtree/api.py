@@ -12,17 +12,17 @@ from functools import partial, reduce
 from itertools import accumulate, chain, islice
 from typing import Any, TypeVar
 
-from mrtree import display, engines
+from mrtree import engines, views
 from mrtree.blocks import portable
 from mrtree.errors import Incomplete, UsageError
-from mrtree.inputs.manifest import Manifest
 from mrtree.job import Job, Pairs, compile_job
 from mrtree.options import Options
-from mrtree.planning.events import View
-from mrtree.planning.stages import Program, Recipe
+from mrtree.plan.events import View
+from mrtree.plan.stage import JobSpec, Plan
 from mrtree.result import Result
-from mrtree.runs import delivering, endings, preparing, versions
-from mrtree.runs.execution import execute
+from mrtree.runs import delivery, prepare, summary, versions
+from mrtree.runs.runner import execute
+from mrtree.sources.manifest import Manifest
 from mrtree.store.jobs import state_folder
 
 __all__ = ["Result", "mapreduce", "run", "scan"]
@@ -32,7 +32,7 @@ K = TypeVar("K")
 R = TypeVar("R")
 
 StrPath = str | os.PathLike[str]
-Build = Job[Any, Any] | Callable[[Options], Program]
+Build = Job[Any, Any] | Callable[[Options], Plan]
 
 _FOR_FILES = "manifest null root include exclude hidden allow_empty each encoding delimiter split_size"
 _NOT_FOR_SCAN = "output format top tolerate allow_incomplete"
@@ -107,7 +107,7 @@ def _run_on_objects(
     return _call(caller, partial(_of_objects, job), [], iter(objects), options)
 
 
-def _of_objects(job: Job[Any, Any], options: Options) -> Program:
+def _of_objects(job: Job[Any, Any], options: Options) -> Plan:
     return compile_job(job, options, "object")
 
 
@@ -128,28 +128,28 @@ def _call(
     options = Options.parse(given)
     if options.format and not options.output:
         raise UsageError("format needs an output")
-    recipe = _recipe(caller, build, options)
+    spec = _spec(caller, build, options)
     with _with_store(options) as options, engines.started(options, client) as make_engine, viewing as view:
         engine = make_engine()
-        loaded = preparing.load_to_run(recipe, options)
-        output = options.output or loaded.program.output
-        to = delivering.destination(output, options, loaded.program.shape) if output else None
+        loaded = prepare.load_to_run(spec, options)
+        output = options.output or loaded.plan.output
+        to = delivery.destination(output, options, loaded.plan.shape) if output else None
         if objects is None:
-            job = preparing.prepare(loaded, inputs, options)
+            job = prepare.prepare(loaded, inputs, options)
         else:
-            folder = state_folder(options.state_dir) / versions.job_id(recipe, (), options)
+            folder = state_folder(options.state_dir) / versions.job_id(spec, (), options)
             manifest = Manifest([], [], 0, ())
-            job = preparing.Prepared(loaded, options, manifest, str(folder), islice(objects, options.limit))
+            job = prepare.Prepared(loaded, options, manifest, str(folder), islice(objects, options.limit))
         with execute(job, engine, view) as finished:
             record, failures = finished.record, finished.failures
             if record.state != "complete" and not options.allow_incomplete:
-                raise Incomplete(endings.incomplete(record, failures, options, output), record.id, failures)
+                raise Incomplete(summary.incomplete(record, failures, options, output), record.id, failures)
             if to:
-                delivering.deliver(to, record, failures, finished.columns)
+                delivery.deliver(to, record, failures, finished.columns)
             return Result(finished, options.top)
 
 
-def _recipe(caller: str, build: Build, options: Options) -> Recipe:
+def _spec(caller: str, build: Build, options: Options) -> JobSpec:
     try:
         payload, modules = portable.dumps(build)
         version = portable.version(build) if options.name else b""
@@ -158,7 +158,7 @@ def _recipe(caller: str, build: Build, options: Options) -> Recipe:
             f"the job cannot be sent to workers: {error}. Its functions may use only what can be pickled; "
             "open a connection, a file or a lock inside them, or in the job's setup"
         ) from None
-    return Recipe("pickle", caller, payload=payload, modules=modules, version=version)
+    return JobSpec("pickle", caller, payload=payload, modules=modules, version=version)
 
 
 @contextmanager
@@ -173,6 +173,6 @@ def _with_store(options: Options) -> Iterator[Options]:
 
 
 def _view(name: str | None, quiet: bool) -> AbstractContextManager[View]:
-    if name not in (None, *display.VIEWS):
-        raise UsageError(f"progress must be one of {', '.join(display.VIEWS)}, not {name!r}")
-    return nullcontext(lambda event: None) if quiet else display.open_view(name or "none", sys.stderr)
+    if name not in (None, *views.VIEWS):
+        raise UsageError(f"progress must be one of {', '.join(views.VIEWS)}, not {name!r}")
+    return nullcontext(lambda event: None) if quiet else views.open_view(name or "none", sys.stderr)

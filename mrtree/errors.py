@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from mrtree.planning.events import Failure
+    from mrtree.plan.events import Failure
 
 
 class MrtreeError(Exception):

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from mrtree import options, reducers
 from mrtree.blocks.folds import Combining
 from mrtree.errors import UsageError
-from mrtree.planning.stages import Policy, Program, Reading, Stage, is_async
+from mrtree.plan.stage import Plan, Policy, Reading, Stage, is_async
 from mrtree.reducers import Reducer
 
 K = TypeVar("K")
@@ -91,7 +91,7 @@ class Job(Generic[K, R]):
         return replace(other, _before=(*self._before, replace(self, _before=()), *other._before))
 
 
-def compile_job(job: Job[Any, Any], given: options.Options, each: str | None = None) -> Program:
+def compile_job(job: Job[Any, Any], given: options.Options, each: str | None = None) -> Plan:
     """`each` replaces the first job's own."""
     jobs = (*job._before, job)
     sources = [each or given.each or jobs[0].each] + ["pair"] * len(job._before)
@@ -101,7 +101,7 @@ def compile_job(job: Job[Any, Any], given: options.Options, each: str | None = N
         for model in models:
             model.check(given)
 
-    return Program(
+    return Plan(
         stages=tuple(
             stage for it, source in zip(jobs, sources, strict=True) for stage in _stages(it, source)
         ),

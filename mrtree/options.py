@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mrtree import units
+from mrtree import text
 from mrtree.errors import UsageError
 
 EACH = ("file", "line", "record", "chunk", "value")
@@ -99,15 +99,15 @@ def parse(name: str, value: Any) -> Any:
         case "include" | "exclude" | "depends" | "env" | "key_names":
             return tuple(map(os.fspath, [value] if isinstance(value, str | os.PathLike) else value))
         case "split_size" | "memory":
-            return units.parse_size(value, label)
+            return text.parse_size(value, label)
         case "timeout":
-            if seconds := units.parse_duration(value, label):
+            if seconds := text.parse_duration(value, label):
                 return seconds
             raise UsageError("timeout must be more than 0")
         case "rate":
-            units.parse_rate(value)
+            text.parse_rate(value)
         case "tolerate":
-            units.parse_tolerance(value)
+            text.parse_tolerance(value)
         case "encoding":
             try:
                 "".encode(value)

@@ -14,18 +14,18 @@ from functools import cached_property
 from itertools import chain, pairwise, starmap
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mrtree.blocks.encoding import Columns, Run, decode, decode_keys
+from mrtree.blocks.codec import Columns, Run, decode, decode_keys
 from mrtree.blocks.held import in_memory
 from mrtree.blocks.keys import Rank, plain, rank
-from mrtree.blocks.writing import RunWriter
+from mrtree.blocks.writer import RunWriter
 from mrtree.errors import CallError
-from mrtree.outputs import Answer
+from mrtree.output import ResultRows
 from mrtree.store import addresses
 from mrtree.store.database import StoredBlocks
 
 if TYPE_CHECKING:
-    from mrtree.planning.events import Failure
-    from mrtree.runs.execution import Finished
+    from mrtree.plan.events import Failure
+    from mrtree.runs.runner import Finished
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -52,7 +52,7 @@ class _Spool:
 def _copy(finished: Finished, top: int | None, spool: _Spool) -> Run:
     if top:
         writer = RunWriter(spool, keyed=False)
-        writer.add(*next(Answer(finished.columns).top(top).blocks()))
+        writer.add(*next(ResultRows(finished.columns).top(top).blocks()))
         return writer.finish()
     stored, run = StoredBlocks(finished.database), finished.run or ()
     wanted = {addresses.BLOCK + ref.id for ref in run}

@@ -19,7 +19,7 @@ from itertools import chain, compress, islice
 from operator import ne
 from typing import Any
 
-from mrtree.blocks.encoding import Blocks
+from mrtree.blocks.codec import Blocks
 from mrtree.blocks.held import Values, concatenate, spill
 
 
@@ -58,7 +58,7 @@ class Fold:
     def present(self, key: Any, state: Any) -> Any:
         return state
 
-    def shed(self, state: Any, blocks: Blocks) -> Any:
+    def spill(self, state: Any, blocks: Blocks) -> Any:
         """The same state, with whatever is long in it moved to blocks of its own."""
         return state
 
@@ -143,7 +143,7 @@ class Listing(Fold):
     def present(self, key: Any, state: Any) -> Any:
         return self._finish(state) if self._finish else state
 
-    def shed(self, state: Any, blocks: Blocks) -> Values:
+    def spill(self, state: Any, blocks: Blocks) -> Values:
         return spill(state, blocks)
 
 
@@ -236,5 +236,5 @@ class Fields(Fold):
         results = (fold.present(key, part) for fold, part in zip(self._folds, state, strict=True))
         return dict(zip(self._names, (list(it) if type(it) is Values else it for it in results), strict=True))
 
-    def shed(self, state: Any, blocks: Blocks) -> tuple[Any, ...]:
-        return tuple([fold.shed(part, blocks) for fold, part in zip(self._folds, state, strict=True)])
+    def spill(self, state: Any, blocks: Blocks) -> tuple[Any, ...]:
+        return tuple([fold.spill(part, blocks) for fold, part in zip(self._folds, state, strict=True)])

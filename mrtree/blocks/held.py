@@ -8,13 +8,13 @@ from itertools import chain
 from operator import countOf, iadd
 from typing import Any
 
-from mrtree.blocks.encoding import Blocks, Columns, Held, decode, encode
+from mrtree.blocks.codec import Blocks, Columns, SpilledValue, decode, encode
 
 _PART_VALUES = 32_768
 _PART_BYTES = 1 << 20
 
 
-class Values(Held):
+class Values(SpilledValue):
     """One key's values, read from the store as they are iterated. It can be iterated again."""
 
     def __iter__(self) -> Iterator[Any]:
@@ -27,7 +27,7 @@ class Values(Held):
         return decode(self._blocks.get(part[0]), self._blocks)[1] if type(part) is tuple else part
 
 
-class Blob(Held):
+class Blob(SpilledValue):
     """A command's output."""
 
     @classmethod

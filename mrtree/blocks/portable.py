@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import cloudpickle
 from xxhash import xxh3_128_digest
 
-from mrtree.blocks.encoding import PROTOCOL, is_being_imported
+from mrtree.blocks.codec import PROTOCOL, is_being_imported
 
 _Name = tuple[str, str]  # a scope, and a qualified name
 

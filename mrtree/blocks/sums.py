@@ -16,7 +16,7 @@ from functools import reduce
 from operator import add, countOf
 from typing import Any
 
-from mrtree.blocks.encoding import Blocks
+from mrtree.blocks.codec import Blocks
 from mrtree.blocks.folds import Count, Extreme, Fields, Fold, in_groups
 from mrtree.blocks.held import concatenate, spill
 
@@ -120,7 +120,7 @@ class Sum(Fold):
         [other] = others
         return other + number if whole or floats else other
 
-    def shed(self, state: Any, blocks: Blocks) -> Any:
+    def spill(self, state: Any, blocks: Blocks) -> Any:
         return state if type(state) is int or not state[2] else (*state[:2], spill(state[2], blocks))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from operator import countOf
 from typing import Any, NamedTuple
 
-from mrtree.blocks.encoding import Columns
+from mrtree.blocks.codec import Columns
 from mrtree.blocks.folds import Broken, Count, Fold, Listing
 from mrtree.blocks.keys import in_order
 
@@ -68,7 +68,7 @@ def joined(fold: Fold, states: list[Any], explain: Explain) -> Any:
         return explain(error)
 
 
-class Rows:
+class RowBuffer:
     """The table of a stage that keeps its input's order."""
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class Rows:
         return self._columns
 
 
-class Table:
+class CombineTable:
     """A state for each key. Of equal keys, such as 1 and 1.0, the first to come stays."""
 
     def __init__(self, fold: Fold, explain: Explain) -> None:

@@ -11,7 +11,7 @@ import typer
 
 from mrtree import __version__
 from mrtree.cli import housekeeping, inspecting, running
-from mrtree.cli.framework import Command, Group
+from mrtree.cli.framework import CliCommand, CliGroup
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Run a job": [running.run, running.resume, running.check],
@@ -26,7 +26,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
 }
 
 app = typer.Typer(
-    cls=Group,
+    cls=CliGroup,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -34,7 +34,7 @@ app = typer.Typer(
 )
 for heading, functions in COMMANDS.items():
     for function in functions:
-        app.command(cls=Command, rich_help_panel=heading, options_metavar="[OPTIONS]")(function)
+        app.command(cls=CliCommand, rich_help_panel=heading, options_metavar="[OPTIONS]")(function)
 
 
 def _print_version(wanted: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from mrtree import display, jobs
+from mrtree import jobs, views
 from mrtree.errors import MrtreeError, exit_code
 from mrtree.text import printable, printable_lines
 
@@ -53,7 +53,7 @@ def _write_params(formatter: Any, ctx: Any, params: Iterable[Any]) -> None:
     _write_sections(formatter, map(row, params))
 
 
-class Command(TyperCommand):
+class CliCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _take_as_typed(self.get_params(ctx))
         return super().parse_args(ctx, args)
@@ -67,7 +67,7 @@ class Command(TyperCommand):
         _write_params(formatter, ctx, self.get_params(ctx))
 
 
-class Group(TyperGroup):
+class CliGroup(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _take_as_typed(self.get_params(ctx))
         return super().parse_args(ctx, args)
@@ -94,7 +94,7 @@ class Group(TyperGroup):
         except BrokenPipeError:  # `| head` has seen all that it wants
             pass
         except (MrtreeError, OSError) as error:
-            display.write(sys.stderr, printable_lines(explain(error)) + "\n")
+            views.write(sys.stderr, printable_lines(explain(error)) + "\n")
             raise typer.Exit(exit_code(error)) from None
         finally:
             _drop_unwritable_output()

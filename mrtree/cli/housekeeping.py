@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mrtree import text
-from mrtree.cli.params import id_argument, takes
+from mrtree.cli.options import id_argument, takes
 from mrtree.errors import AlreadyRunning, MrtreeError
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def gc(
 ) -> None:
     """Give back the disk space that stores no longer use. Running jobs are left alone."""
     from mrtree.store import jobs
-    from mrtree.units import parse_duration
+    from mrtree.text import parse_duration
 
     since = None if older_than is None else time.time() - parse_duration(older_than, "--older-than")
     problems = []

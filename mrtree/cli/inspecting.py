@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mrtree.cli.params import JobId, id_argument, takes, typed
+from mrtree.cli.options import JobId, id_argument, takes, typed
 
 if TYPE_CHECKING:
     from mrtree.store.jobs import StoredJob
@@ -28,10 +28,10 @@ def status(
     state_dir: str | None,
 ) -> None:
     """List all jobs, or show one job's tree and failures."""
-    from mrtree.display import status
-    from mrtree.display.jsonl import dumps
-    from mrtree.display.printing import page_width, print_lines
     from mrtree.store.jobs import state_folder
+    from mrtree.views import status
+    from mrtree.views.jsonl import dumps
+    from mrtree.views.printing import page_width, print_lines
 
     if id is None:
         state = state_folder(state_dir)
@@ -67,8 +67,8 @@ def show(
     state_dir: str | None,
 ) -> None:
     """Show one shard: range, children, partial, prints and tracebacks."""
-    from mrtree.display.printing import page_width, print_lines
-    from mrtree.display.shard import shard_lines
+    from mrtree.views.printing import page_width, print_lines
+    from mrtree.views.shard import shard_lines
 
     with opened(id, state_dir) as job:
         print_lines(shard_lines(job, shard, page_width()))
@@ -91,8 +91,8 @@ def why(
 
     Where only a leaf is stored, its inputs are mapped again, in this process.
     """
-    from mrtree.display.printing import page_width, print_lines
-    from mrtree.display.why import why_lines
+    from mrtree.views.printing import page_width, print_lines
+    from mrtree.views.why import why_lines
 
     with opened(id, state_dir) as job:
         print_lines(why_lines(job, key, everything, page_width()))
@@ -112,8 +112,8 @@ def report(
     It has the tree, a timeline of the workers, the slowest inputs, the largest keys, the failures and the top
     results, and needs no other file.
     """
-    from mrtree.display.report import page
-    from mrtree.outputs import check_writable, write_atomically
+    from mrtree.output import check_writable, write_atomically
+    from mrtree.views.report import page
 
     check_writable(output)
     with opened(id, state_dir) as job:

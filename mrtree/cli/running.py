@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mrtree import display
+from mrtree import views
 from mrtree.cli.framework import explain
-from mrtree.cli.params import OPTIONS, JobId, takes, typed
+from mrtree.cli.options import OPTIONS, JobId, takes, typed
 from mrtree.errors import MrtreeError, UsageError, exit_code
 
 if TYPE_CHECKING:
     from mrtree.options import Options
-    from mrtree.planning.events import View
-    from mrtree.planning.stages import Recipe
+    from mrtree.plan.events import View
+    from mrtree.plan.stage import JobSpec
 
 _SHELL = ("map", "map_output", "combine", "reduce", "merge")
 
@@ -53,16 +53,16 @@ def run(
     words = [*([] if job is None else [job]), *(inputs or ())]
     with _view(progress, quiet, given.get("engine")) as view:
         commands = {name: given.pop(name) for name in _SHELL if name in given}
-        recipe = partial(_recipe, words, commands, _settings(given.pop("set", ())))
+        spec = partial(_spec, words, commands, _settings(given.pop("set", ())))
         options = Options.parse(given)
         if dry_run:
-            _preview(*recipe(), options)
+            _preview(*spec(), options)
         else:
-            _start(recipe, "" if commands else job or "", options, view)
+            _start(spec, "" if commands else job or "", options, view)
 
 
 def _start(
-    recipe: Callable[[], tuple["Recipe", list[str]]], job: str, options: "Options", view: "View"
+    spec: Callable[[], tuple["JobSpec", list[str]]], job: str, options: "Options", view: "View"
 ) -> None:
     from mrtree import engines
     from mrtree.runs.signals import interruptible
@@ -70,15 +70,15 @@ def _start(
     with interruptible(), engines.started(options, job=job) as make_engine:
         from mrtree.runs import commands as runs
 
-        runs.start(*recipe(), options, make_engine(), view)
+        runs.start(*spec(), options, make_engine(), view)
 
 
-def _preview(recipe: "Recipe", inputs: list[str], options: "Options") -> None:
-    from mrtree.display.dry_run import dry_run_lines
-    from mrtree.display.printing import page_width, print_lines
-    from mrtree.insight.preview import preview
+def _preview(spec: "JobSpec", inputs: list[str], options: "Options") -> None:
+    from mrtree.inspection.dry_run import preview
+    from mrtree.views.dry_run import dry_run_lines
+    from mrtree.views.printing import page_width, print_lines
 
-    print_lines(dry_run_lines(preview(recipe, inputs, options), page_width()))
+    print_lines(dry_run_lines(preview(spec, inputs, options), page_width()))
 
 
 @takes(
@@ -115,15 +115,15 @@ def check(
     It runs the mapper twice, in this process, and compares a flat reduce with many trees. It stores nothing,
     and exits 1 if it finds a fault.
     """
-    from mrtree.display.check import check_lines
-    from mrtree.display.printing import print_lines
-    from mrtree.insight.check import check
-    from mrtree.loading import recipe_for
+    from mrtree.inspection.check import check
+    from mrtree.loader import spec_for
     from mrtree.options import Options
+    from mrtree.views.check import check_lines
+    from mrtree.views.printing import print_lines
 
     given = typed(given)
-    recipe = recipe_for(job, _settings(given.pop("set", ())))
-    stages = check(recipe, inputs or (), Options.parse(given))
+    spec = spec_for(job, _settings(given.pop("set", ())))
+    stages = check(spec, inputs or (), Options.parse(given))
     print_lines(check_lines(stages))
     if any(stage.findings for stage in stages):
         raise typer.Exit(1)
@@ -141,12 +141,12 @@ def _settings(pairs: Sequence[str]) -> dict[str, str]:
     return settings
 
 
-def _recipe(
+def _spec(
     words: list[str], commands: dict[str, str], settings: dict[str, str]
-) -> tuple["Recipe", list[str]]:
+) -> tuple["JobSpec", list[str]]:
     """The job, and the words that are its inputs."""
-    from mrtree.loading import recipe_for
-    from mrtree.planning.stages import Recipe
+    from mrtree.loader import spec_for
+    from mrtree.plan.stage import JobSpec
 
     if commands and settings:
         raise UsageError("--set is for a job's parameters; a shell job has none")
@@ -155,29 +155,29 @@ def _recipe(
             f"{loose} stands among the inputs. Put the whole command in quotes: --map 'wc -l {{}}'"
         )
     if commands:
-        return Recipe("shell", settings=commands), words
+        return JobSpec("shell", settings=commands), words
     if not words:
         raise UsageError("Name a job, or give --map or --merge. For example: mrtree run wordcount docs/")
-    return recipe_for(words[0], settings), words[1:]
+    return spec_for(words[0], settings), words[1:]
 
 
 @contextmanager
 def _view(name: str | None, quiet: bool, engine: str | None) -> Iterator["View"]:
     if name is None:
         # An inline job shares the terminal: its prints and its debugger would tear the tree.
-        name = "tree" if display.is_terminal(sys.stderr) and engine != "inline" else "plain"
-    if name not in display.VIEWS:
-        raise UsageError(f"progress must be one of {', '.join(display.VIEWS)}, not {name!r}")
+        name = "tree" if views.is_terminal(sys.stderr) and engine != "inline" else "plain"
+    if name not in views.VIEWS:
+        raise UsageError(f"progress must be one of {', '.join(views.VIEWS)}, not {name!r}")
     if quiet:
         yield lambda event: None
         return
     try:
-        with display.open_view(name, sys.stderr) as view:
+        with views.open_view(name, sys.stderr) as view:
             yield view
     except (MrtreeError, OSError) as error:
         if name != "json" or isinstance(error, BrokenPipeError):
             raise
-        from mrtree.display.jsonl import emit
+        from mrtree.views.jsonl import emit
 
         # Whoever reads the events can count on every line being one.
         emit(sys.stderr, "error", message=explain(error), exit_code=exit_code(error))

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from mrtree.options import Options
-    from mrtree.planning.stages import Program
-    from mrtree.tasks.messages import Briefing, Message, Order, Reply
+    from mrtree.plan.stage import Plan
+    from mrtree.worker.messages import Message, Reply, Task, WorkerConfig
 
     # Each message comes with its worker's number, which no later worker gets.
     Handler = Callable[[Sequence[tuple[int, Message]]], None]
@@ -21,13 +21,13 @@ class Engine(Protocol):
     def size(self) -> int:
         """How many workers it has, or may start."""
 
-    def begin(self, briefing: Briefing, program: Program, scratch: str) -> None:
+    def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
         """`scratch` is an empty folder, which is removed after `close`."""
 
     def has_room(self) -> bool:
         """Whether a worker is free, or has started all the calls of its tasks."""
 
-    def submit(self, order: Order) -> None:
+    def submit(self, order: Task) -> None:
         """Each order ends in one `Done` or one `Died`."""
 
     def poll(self, handle: Handler, timeout: float) -> None:
@@ -54,9 +54,9 @@ def started(options: Options, client: object = None, job: str = "") -> Iterator[
     os.close(fd)
     with ExitStack() as stack:
         if options.engine == "local":
-            from mrtree.engines import launching
+            from mrtree.engines import launcher
 
-            stack.enter_context(launching.warm(options.workers, job))
+            stack.enter_context(launcher.warm(options.workers, job))
         yield lambda: stack.enter_context(closing(_create(options, client)))
 
 

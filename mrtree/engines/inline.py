@@ -7,14 +7,14 @@ import time
 from typing import TYPE_CHECKING
 
 from mrtree.errors import UsageError
-from mrtree.tasks.link import Cursor, Link
-from mrtree.tasks.messages import Briefing, Message, Order, Reply
-from mrtree.tasks.session import Session
+from mrtree.worker.link import Cursor, Link
+from mrtree.worker.messages import Message, Reply, Task, WorkerConfig
+from mrtree.worker.state import WorkerState
 
 if TYPE_CHECKING:
     from mrtree.engines import Handler
     from mrtree.options import Options
-    from mrtree.planning.stages import Program
+    from mrtree.plan.stage import Plan
 
 
 class InlineEngine:
@@ -25,13 +25,13 @@ class InlineEngine:
             raise UsageError("--memory needs a worker to stop, so it cannot go with --engine inline")
         if (options.workers or 1) > 1:
             raise UsageError("--engine inline is one process, so -j cannot be more than 1")
-        self._order: Order | None = None
-        self._session: Session | None = None
+        self._order: Task | None = None
+        self._session: WorkerState | None = None
         self._link = Link(self._send, Cursor())
         self._handling = threading.RLock()
 
-    def begin(self, briefing: Briefing, program: Program, scratch: str) -> None:
-        self._session = Session(program, briefing, self._link, 1, scratch)
+    def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
+        self._session = WorkerState(plan, config, self._link, 1, scratch)
 
     def _send(self, message: Message) -> None:
         with self._handling:
@@ -40,7 +40,7 @@ class InlineEngine:
     def has_room(self) -> bool:
         return self._order is None
 
-    def submit(self, order: Order) -> None:
+    def submit(self, order: Task) -> None:
         self._order = order
 
     def poll(self, handle: Handler, timeout: float) -> None:

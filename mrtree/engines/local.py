@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from mrtree.engines.cores import usable_cores
 from mrtree.engines.pool import Pool
-from mrtree.engines.worker import Worker, close_all, hear_from
-from mrtree.tasks.messages import Briefing, Reply
+from mrtree.engines.process import Worker, close_all, hear_from
+from mrtree.worker.messages import Reply, WorkerConfig
 
 if TYPE_CHECKING:
     from mrtree.engines import Handler
     from mrtree.options import Options
-    from mrtree.planning.stages import Program
+    from mrtree.plan.stage import Plan
 
 
 class LocalEngine(Pool[Worker]):
@@ -21,16 +21,16 @@ class LocalEngine(Pool[Worker]):
         self.size = options.workers or usable_cores()
         self._memory = options.memory
 
-    def begin(self, briefing: Briefing, program: Program, scratch: str) -> None:
-        self.size = min(self.size, program.max_workers or self.size)
-        self._briefing, self._scratch = briefing, scratch
+    def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
+        self.size = min(self.size, plan.max_workers or self.size)
+        self._config, self._scratch = config, scratch
 
     def _can_hire(self) -> bool:
         return len(self._workers) < self.size
 
     def _start(self, number: int, slot: int) -> Worker:
         worker = Worker(self._memory)
-        worker.brief(self._briefing, slot, f"{self._scratch}/{number}")
+        worker.brief(self._config, slot, f"{self._scratch}/{number}")
         return worker
 
     def poll(self, handle: Handler, timeout: float) -> None:

@@ -7,23 +7,23 @@ from collections import deque
 from itertools import count
 from typing import Generic, TypeVar
 
-from mrtree.tasks import messages
-from mrtree.tasks.messages import Assignment, Message, Order
+from mrtree.worker import messages
+from mrtree.worker.messages import Message, StageTask, Task
 
 
 class Hired(ABC):
     """What a pool knows of a worker."""
 
     def __init__(self) -> None:
-        self.orders: dict[int, Order] = {}
+        self.orders: dict[int, Task] = {}
         self.starting: set[int] = set()  # the orders that have calls yet to start
         self.used = False
         self.slot = 0
 
-    def give(self, order: Order) -> None:
+    def give(self, order: Task) -> None:
         self.orders[order.id] = order
         self.starting.add(order.id)
-        self.used |= isinstance(order, Assignment)
+        self.used |= isinstance(order, StageTask)
 
     def note(self, message: Message) -> None:
         if isinstance(message, messages.Done):
@@ -45,7 +45,7 @@ class Pool(ABC, Generic[W]):
         self._numbers = count()
         self._workers: dict[int, W] = {}
         self._slots: dict[int, int] = {}
-        self._solitary: deque[Assignment] = deque()  # these wait for a worker that has nothing else
+        self._solitary: deque[StageTask] = deque()  # these wait for a worker that has nothing else
 
     @abstractmethod
     def _can_hire(self) -> bool: ...
@@ -67,7 +67,7 @@ class Pool(ABC, Generic[W]):
             worker
             for worker in self._workers.values()
             if not worker.starting
-            and not any(isinstance(it, Assignment) and it.alone for it in worker.orders.values())
+            and not any(isinstance(it, StageTask) and it.alone for it in worker.orders.values())
         ]
         if self._solitary:  # the first worker is left to finish what it has
             first = next(iter(self._workers.values()), None)
@@ -77,8 +77,8 @@ class Pool(ABC, Generic[W]):
     def has_room(self) -> bool:
         return self._can_hire() or bool(self._open_to_work())
 
-    def submit(self, order: Order) -> None:
-        if isinstance(order, Assignment) and order.alone:
+    def submit(self, order: Task) -> None:
+        if isinstance(order, StageTask) and order.alone:
             self._solitary.append(order)
             self._place_solitary()
             return

@@ -2,10 +2,10 @@
 
 from mrtree.llm import extras
 from mrtree.options import Options
-from mrtree.planning.stages import Program
+from mrtree.plan.stage import Plan
 
 
-def job(options: Options, question: str = "") -> Program:
+def job(options: Options, question: str = "") -> Plan:
     extras.need("llm", "summarize")
     from mrtree.llm import summary
 

@@ -4,7 +4,7 @@ import json
 from hashlib import blake2b
 from typing import Any
 
-from mrtree.outputs.forms import NoForm, to_json
+from mrtree.output.forms import NoForm, to_json
 
 
 def digest(*parts: Any) -> bytes:

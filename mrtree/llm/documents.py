@@ -5,7 +5,7 @@ import threading
 from typing import NamedTuple
 
 from mrtree.errors import CallError
-from mrtree.inputs.file import File
+from mrtree.sources.file import File
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _UNREAD = ".doc .xls .xlsx .ppt .pptx .odt .ods .odp .epub .zip .png .jpg .jpeg .gif .tif .tiff .mp3 .mp4"

@@ -61,11 +61,11 @@ class _ModelReducer:
 
     def __call__(self, key: Any, values: Iterable[Any]) -> Any:
         from mrtree.llm import trace
-        from mrtree.tasks import services
+        from mrtree.worker import context
 
-        plan = self._plan(services.options())
+        plan = self._plan(context.options())
         outcome = plan.reduce(_Numbered(values), key)
-        trace.keep(services.remember, outcome.origin, trace.key_for(key))
+        trace.keep(context.remember, outcome.origin, trace.key_for(key))
         return outcome.answer
 
     def _plan(self, options: Options) -> Plan:

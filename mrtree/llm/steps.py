@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from mrtree import reducers, units
+from mrtree import reducers, text
 from mrtree.blocks.keys import in_order
 from mrtree.errors import MrtreeError
 from mrtree.llm import trace
 from mrtree.llm.digests import digest
-from mrtree.planning.stages import Policy, Stage
+from mrtree.plan.stage import Policy, Stage
 
 if TYPE_CHECKING:
     from mrtree.llm.client.session import Session
@@ -80,7 +80,7 @@ def _stage(step: Step, each: str, following: Step | None, session: Session) -> S
 
     groups = following and following.key
     version = digest(step.version, following and (following.version if groups else "rows")).hex()
-    policy = Policy(tolerate=units.Tolerance(percent=100 * step.skips))
+    policy = Policy(tolerate=text.Tolerance(percent=100 * step.skips))
     if step.asks:
         policy = replace(policy, concurrency=min(step.concurrency or 1 << 30, session.limits.concurrency))
     # --timeout and --rate are for each request, of which a call can make thousands. And to tolerate the one

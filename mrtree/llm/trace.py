@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from mrtree.llm.digests import digest
-from mrtree.planning.stages import Recall
+from mrtree.plan.stage import LookUp
 from mrtree.text import printable, shorten
 
 _SHOWN = 240  # characters of an answer
@@ -59,7 +59,7 @@ def name_of(key: Any) -> str:
     return ", ".join(map(name_of, key)) if isinstance(key, tuple) else str(key)
 
 
-def lines(recall: Recall, key_text: str | None, rows: Iterable[tuple[Any, Any]]) -> Iterator[str] | None:
+def lines(recall: LookUp, key_text: str | None, rows: Iterable[tuple[Any, Any]]) -> Iterator[str] | None:
     """The chain of answers from the row called `key_text` down to the documents, as printable lines.
 
     If no row is called so, but a document is, the chains that lead to it. Without `key_text`, those of all
@@ -79,20 +79,20 @@ def lines(recall: Recall, key_text: str | None, rows: Iterable[tuple[Any, Any]])
     return (line for name, origin in chosen for line in _drawn(recall, Answered(name, "", (origin,)), "", ""))
 
 
-def _loaded(recall: Recall, origin: Origin) -> str | Answered:
+def _loaded(recall: LookUp, origin: Origin) -> str | Answered:
     if not isinstance(origin, bytes):
         return origin
     return pickle.loads(stored) if (stored := recall(origin)) else "(no longer stored)"
 
 
-def _leading_to(recall: Recall, origin: Origin, place: str | None) -> Origin | None:
+def _leading_to(recall: LookUp, origin: Origin, place: str | None) -> Origin | None:
     if isinstance(node := _loaded(recall, origin), str):
         return node if node == place else None
     below = tuple(filter(None, (_leading_to(recall, child, place) for child in node.below)))
     return node._replace(below=below) if below else None
 
 
-def _drawn(recall: Recall, origin: Origin, branch: str, indent: str) -> Iterator[str]:
+def _drawn(recall: LookUp, origin: Origin, branch: str, indent: str) -> Iterator[str]:
     if isinstance(node := _loaded(recall, origin), str):
         yield printable(branch + node)
         return

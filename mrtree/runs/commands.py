@@ -10,27 +10,25 @@ from typing import Any
 
 from mrtree import engines
 from mrtree.errors import Incomplete, MrtreeError
-from mrtree.inputs.manifest import Manifest
-from mrtree.loading import make_importable
+from mrtree.loader import make_importable
 from mrtree.options import Options
-from mrtree.outputs import Destination
-from mrtree.planning.events import View
-from mrtree.planning.stages import Recipe
-from mrtree.runs import delivering, endings, preparing
-from mrtree.runs.execution import execute
-from mrtree.runs.preparing import Prepared
+from mrtree.output import Destination
+from mrtree.plan.events import View
+from mrtree.plan.stage import JobSpec
+from mrtree.runs import delivery, prepare, summary
+from mrtree.runs.prepare import Prepared
+from mrtree.runs.runner import execute
 from mrtree.runs.signals import interruptible
+from mrtree.sources.manifest import Manifest
 from mrtree.store import jobs, records
 from mrtree.store.jobs import StoredJob
 from mrtree.store.records import JobRecord
 
 
-def start(
-    recipe: Recipe, inputs: Sequence[str], options: Options, engine: engines.Engine, view: View
-) -> None:
-    loaded = preparing.load_to_run(recipe, options)
-    to = delivering.destination(preparing.output_of(loaded, options), options, loaded.program.shape)
-    _run(preparing.prepare(loaded, inputs, options), engine, view, to)
+def start(spec: JobSpec, inputs: Sequence[str], options: Options, engine: engines.Engine, view: View) -> None:
+    loaded = prepare.load_to_run(spec, options)
+    to = delivery.destination(prepare.output_of(loaded, options), options, loaded.plan.shape)
+    _run(prepare.prepare(loaded, inputs, options), engine, view, to)
 
 
 def resume(id: str, changes: Mapping[str, Any], keep_done: bool, view: View) -> None:
@@ -47,8 +45,8 @@ def resume(id: str, changes: Mapping[str, Any], keep_done: bool, view: View) -> 
         enter_folder(record)
         with engines.started(options) as make_engine:
             engine = make_engine()
-            loaded = preparing.load_to_run(record.recipe, options)
-            to = delivering.destination(preparing.output_of(loaded, options), options, loaded.program.shape)
+            loaded = prepare.load_to_run(record.spec, options)
+            to = delivery.destination(prepare.output_of(loaded, options), options, loaded.plan.shape)
             job = Prepared(loaded, options, manifest, os.fspath(folder))
             _run(job, engine, view, to, resumed=True, keep_done=keep_done)
 
@@ -83,14 +81,14 @@ def _run(job: Prepared, engine: engines.Engine, view: View, to: Destination, **h
         record, complete = finished.record, finished.record.state == "complete"
         if complete or job.options.allow_incomplete:
             try:
-                delivering.deliver(to, record, finished.failures, finished.columns)
+                delivery.deliver(to, record, finished.failures, finished.columns)
             except MrtreeError as error:
                 if type(error) is MrtreeError and not job.options.limit:
-                    again = endings.command(f"result {record.id} -o FILE", job.options)
+                    again = summary.command(f"result {record.id} -o FILE", job.options)
                     error.args = (f"{error}\nThe answer is saved. Write it with: {again}",)
                 raise
     if not complete:
-        message = endings.incomplete(record, finished.failures, job.options, to.path)
+        message = summary.incomplete(record, finished.failures, job.options, to.path)
         raise Incomplete(message, record.id, finished.failures)
 
 
@@ -98,27 +96,27 @@ def write_result(id: str, options: Options) -> None:
     with interruptible(), StoredJob(jobs.find(jobs.state_folder(options.state_dir), id)) as job:
         record, failures = job.record, job.failures()
         output = None if options.output == "-" else options.output
-        to = delivering.destination(output, options, record.shape)
+        to = delivery.destination(output, options, record.shape)
         if record.state == "incomplete" and not options.allow_incomplete:
-            raise Incomplete(endings.incomplete(record, failures, options, output), record.id, failures)
+            raise Incomplete(summary.incomplete(record, failures, options, output), record.id, failures)
         if record.state not in ("complete", "incomplete") or record.result is None:
             raise _no_result(job, options)
         with suppress(OSError):  # needed only if a value is of a class that the job file defines
-            make_importable(record.recipe, {})
+            make_importable(record.spec, {})
         run = job.run(record.result)
-        with preparing.muted():
+        with prepare.muted():
             next(job.columns(run), None)  # which imports it, if so
-        delivering.deliver(to, record, failures, lambda: job.columns(run))
+        delivery.deliver(to, record, failures, lambda: job.columns(run))
         if record.state == "incomplete":
-            raise Incomplete(endings.incomplete(record, failures, options, output), record.id, failures)
+            raise Incomplete(summary.incomplete(record, failures, options, output), record.id, failures)
 
 
 def _no_result(job: StoredJob, options: Options) -> MrtreeError:
     id = job.record.id
     if job.state == "running":
         return Incomplete(
-            f"{id} is still running. Watch it: {endings.command(f'status {id}', options)}", id, []
+            f"{id} is still running. Watch it: {summary.command(f'status {id}', options)}", id, []
         )
     more = " --allow-incomplete" if job.state == "incomplete" else ""
-    finish = endings.command(f"resume {id}{more}", options)
+    finish = summary.command(f"resume {id}{more}", options)
     return Incomplete(f"{id} has no result yet: it is {job.state}. Finish it: {finish}", id, job.failures())

@@ -15,13 +15,13 @@ from functools import partial
 from mrtree import reducers
 from mrtree.errors import UsageError
 from mrtree.options import Options
-from mrtree.planning.stages import Program, Stage
+from mrtree.plan.stage import Plan, Stage
 from mrtree.shell import merging, streaming
 from mrtree.shell.mapping import Mapper
 from mrtree.shell.running import Command, held
 
 
-def build(settings: Mapping[str, str], options: Options) -> Program:
+def build(settings: Mapping[str, str], options: Options) -> Plan:
     _check(settings, options)
     each = options.each or "file"
     suffix = merging.suffix_of(options.output)
@@ -35,7 +35,7 @@ def build(settings: Mapping[str, str], options: Options) -> Program:
         numbered=mapper.numbered,
         redo=mapper.kept.is_stale if mapper.kept else None,
     )
-    program = Program((stage,), shape="raw", sift=mapper.kept.sift if mapper.kept else None)
+    plan = Plan((stage,), shape="raw", own_outputs=mapper.kept.own_outputs if mapper.kept else None)
     if "merge" in settings:
         merge = merging.Merger(settings["merge"], suffix, options.fan_in)
         stage = replace(
@@ -46,7 +46,7 @@ def build(settings: Mapping[str, str], options: Options) -> Program:
             reduce_version=merge.version,
             leaf_size=options.fan_in,
         )
-        return replace(program, stages=(stage,))
+        return replace(plan, stages=(stage,))
     if reducer := streaming.built_in(settings.get("reduce", "")):
         if "combine" in settings:
             raise UsageError(f"--reduce {settings['reduce']} combines by itself; leave --combine out")
@@ -58,10 +58,10 @@ def build(settings: Mapping[str, str], options: Options) -> Program:
             map_version=f"{'numbers' if numbers else 'texts'} {mapper.version}",
             reduce_version=repr(reducer),
         )
-        return replace(program, stages=(stage,), shape="pairs")
+        return replace(plan, stages=(stage,), shape="pairs")
     if "reduce" in settings or "combine" in settings:
-        return replace(program, stages=_streaming(stage, mapper, settings))
-    return program
+        return replace(plan, stages=_streaming(stage, mapper, settings))
+    return plan
 
 
 def _streaming(stage: Stage, mapper: Mapper, settings: Mapping[str, str]) -> tuple[Stage, Stage]:

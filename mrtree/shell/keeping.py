@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from mrtree.errors import UsageError
-from mrtree.planning.stages import Recall
-from mrtree.planning.work import fingerprint
+from mrtree.plan.stage import LookUp
+from mrtree.plan.tasks import fingerprint
 from mrtree.shell import syntax
-from mrtree.tasks import services
 from mrtree.text import printable
+from mrtree.worker import context
 
 
 class KeptFiles:
@@ -29,14 +29,14 @@ class KeptFiles:
         )
 
     def note(self, path: str) -> None:
-        services.remember(os.fsencode(path), _stamp(path) or b"")
+        context.remember(os.fsencode(path), _stamp(path) or b"")
 
-    def is_stale(self, name: str, item: int, recall: Recall) -> bool:
+    def is_stale(self, name: str, item: int, recall: LookUp) -> bool:
         """Whether the file is missing, or is not the one that this job made."""
         path = self.path(name, item)
         return not (stamp := _stamp(path)) or stamp != recall(os.fsencode(path))
 
-    def sift(self, names: Sequence[str]) -> set[int]:
+    def own_outputs(self, names: Sequence[str]) -> set[int]:
         """Which of a manifest's entries are only what an earlier run made. Raises if a file would be lost."""
         outputs = [os.path.abspath(self.path(name, item)) for item, name in enumerate(names)]
         places = list(map(os.path.abspath, names)) if self._of_files else [None] * len(names)

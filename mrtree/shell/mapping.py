@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 from mrtree.errors import CallError, UsageError
-from mrtree.inputs.compression import BLOCK
-from mrtree.inputs.file import Chunk, File
 from mrtree.shell import streaming, syntax
 from mrtree.shell.keeping import KeptFiles
 from mrtree.shell.running import Command, held, read_file, written_by
-from mrtree.tasks import services
+from mrtree.sources.compression import BLOCK
+from mrtree.sources.file import Chunk, File
+from mrtree.worker import context
 
 _NUMBERED = re.compile(r"\{#\}|PARALLEL_SEQ|mapred\w*_(partition|(task|tip|attempt)_id)")
 _ALLOWED = {
@@ -51,13 +51,13 @@ class Mapper:
         if not self.command:
             yield from _content(item)
         elif self.kept:
-            path = self.kept.path(name_of(item) or "", services.current_call.get().item)
+            path = self.kept.path(name_of(item) or "", context.current_call.get().item)
             with self.kept.making(path) as unfinished:
                 self._run_into(unfinished, item)
             self.kept.note(path)
             yield from read_file(path) if read_back else ()
         elif "{out}" in self._uses:
-            with tempfile.TemporaryDirectory(dir=services.scratch()) as folder:
+            with tempfile.TemporaryDirectory(dir=context.scratch()) as folder:
                 self._run_into(path := f"{folder}/out{self._suffix}", item)
                 yield from read_file(path)
         else:
@@ -73,7 +73,7 @@ class Mapper:
 
     def _run(self, item: Any, out: str = "") -> Iterator[bytes]:
         assert self.command
-        call, named = services.current_call.get(), self._uses & syntax.NAMES.keys()
+        call, named = context.current_call.get(), self._uses & syntax.NAMES.keys()
         values = {"{#}": str(call.item + 1), "{%}": str(call.slot), "{out}": as_operand(out)}
         for placeholder in named:
             is_path = isinstance(item, File) and placeholder in ("{}", "{.}", "{//}")

@@ -14,7 +14,7 @@ from mrtree.errors import UsageError
 from mrtree.shell import syntax
 from mrtree.shell.mapping import Mapper, as_operand
 from mrtree.shell.running import Command, held, read_file, written_by
-from mrtree.tasks import services
+from mrtree.worker import context
 
 Whole = str | bytes | Blob
 
@@ -43,7 +43,7 @@ class Merger:
     def _merge(self, key: str, files: list[Whole]) -> Whole:
         if len(files) == 1:
             return held(read_file(files[0])) if isinstance(files[0], str) else files[0]
-        with tempfile.TemporaryDirectory(dir=services.scratch()) as folder:
+        with tempfile.TemporaryDirectory(dir=context.scratch()) as folder:
             paths = [_on_disk(file, f"{folder}/{at}{self._suffix}") for at, file in enumerate(files)]
             out = f"{folder}/out{self._suffix}"
             stdout = self._command.run(None, {syntax.VARIABLES["{out}"]: out}, paths)

@@ -17,12 +17,12 @@ from itertools import chain
 
 from mrtree.blocks.held import Blob
 from mrtree.errors import CallError, MrtreeError, UsageError
-from mrtree.inputs.survey import file_digest
-from mrtree.planning.work import fingerprint
+from mrtree.plan.tasks import fingerprint
 from mrtree.shell import syntax
 from mrtree.shell.scripts import scripts
-from mrtree.tasks import services
-from mrtree.tasks.blame import ended_with
+from mrtree.worker import context
+from mrtree.worker.errors import ended_with
+from mrtree.worker.scan import file_digest
 
 _PIPE = 1 << 16
 _PART = 1 << 20
@@ -62,7 +62,7 @@ class Command:
             stderr=pipe,
             env={**os.environ, **variables},
         ) as process:
-            if call := services.current_call.get(None):
+            if call := context.current_call.get(None):
                 call.on_timeout = partial(_kill, process)
             try:
                 yield from _exchange(process, iter(stdin or ()), errors)
@@ -73,7 +73,7 @@ class Command:
             raise self._failure(process.returncode, errors.text())
         sys.stderr.write(errors.text())
         for name, amount in errors.counters.items():
-            services.count(name, amount)
+            context.count(name, amount)
 
     def _failure(self, code: int, stderr: str) -> Exception:
         last = stderr.strip().rpartition("\n")[2]
@@ -171,7 +171,7 @@ def held(chunks: Iterable[bytes]) -> bytes | Blob:
     """An output of any size, as a value."""
     parts = in_parts(chunks, _PART)
     first = next(parts, b"")
-    return first if len(first) < _PART else Blob.write(services.blocks(), chain([first], parts))
+    return first if len(first) < _PART else Blob.write(context.blocks(), chain([first], parts))
 
 
 def read_file(path: str) -> Iterator[bytes]:

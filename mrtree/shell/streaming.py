@@ -11,12 +11,12 @@ from typing import Any
 
 from mrtree import reducers
 from mrtree.errors import CallError, UsageError
-from mrtree.inputs.file import Chunk, File
-from mrtree.inputs.framing import LIMIT, TOO_LONG
+from mrtree.formats.framing import LIMIT, TOO_LONG
 from mrtree.reducers import Reducer
 from mrtree.shell.running import Command, in_parts
-from mrtree.tasks import services
+from mrtree.sources.file import Chunk, File
 from mrtree.text import brief_repr
+from mrtree.worker import context
 
 Pair = tuple[bytes, bytes]
 
@@ -106,7 +106,7 @@ def variables(item: File | Chunk | str) -> dict[str, str]:
     """A mapper's, under Hadoop's new names and its old ones."""
     found = _task_variables("m")
     if not isinstance(item, str):
-        path = item._location if isinstance(item, File) else services.source().path
+        path = item._location if isinstance(item, File) else context.source().path
         about = {"file": Path(os.path.abspath(path)).as_uri()}
         if isinstance(item, File):
             about |= {"start": "0", "length": str(item._listed()[0])}
@@ -116,7 +116,7 @@ def variables(item: File | Chunk | str) -> dict[str, str]:
 
 
 def _task_variables(kind: str) -> dict[str, str]:
-    run, number = services.run_id(), services.current_call.get().item
+    run, number = context.run_id(), context.current_call.get().item
     task, is_map = f"{run}_0001_{kind}_{number:06}", str(kind == "m").lower()
     names = {
         "mapreduce_job_id mapred_job_id": f"job_{run}_0001",
@@ -124,6 +124,6 @@ def _task_variables(kind: str) -> dict[str, str]:
         "mapreduce_task_attempt_id mapred_task_id": f"attempt_{task}_0",
         "mapreduce_task_partition mapred_task_partition": str(number),
         "mapreduce_task_ismap mapreduce_task_is_map mapred_task_is_map": is_map,
-        "mapreduce_job_local_dir job_local_dir": services.scratch(),
+        "mapreduce_job_local_dir job_local_dir": context.scratch(),
     }
     return {name: value for spellings, value in names.items() for name in spellings.split()}

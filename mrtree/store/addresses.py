@@ -2,7 +2,7 @@
 
 from xxhash import xxh3_128_digest
 
-from mrtree.planning.work import fingerprint
+from mrtree.plan.tasks import fingerprint
 
 LENGTH = 17
 
@@ -24,7 +24,7 @@ def call(era: bytes, argument: bytes) -> bytes:
     return calls(era) + xxh3_128_digest(era + argument)[:12]
 
 
-def pieces(era: bytes, item: bytes) -> bytes:
+def checkpoints(era: bytes, item: bytes) -> bytes:
     """The prefix of the pieces that start in an item."""
     return PIECE + xxh3_128_digest(era + item)[:10]
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-from mrtree.blocks.encoding import Columns, Run, decode
+from mrtree.blocks.codec import Columns, Run, decode
 from mrtree.blocks.held import in_memory
 from mrtree.errors import MrtreeError, UsageError
-from mrtree.planning.events import Failure, JobState
+from mrtree.plan.events import Failure, JobState
 from mrtree.store import addresses, opening, records
 from mrtree.store.database import StoredBlocks, damaged
-from mrtree.store.ledger import read_partial
 from mrtree.store.lock import is_held
 from mrtree.store.records import JobRecord, ShardRecord, TaskRecord
+from mrtree.store.results import read_partial
 
 
 def state_folder(option: str | None) -> Path:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, fields
 from itertools import chain
 from typing import Any, TypeVar
 
-from mrtree.blocks.encoding import PROTOCOL
-from mrtree.planning.events import JobState, ShardState
-from mrtree.planning.stages import Recipe, Shape
+from mrtree.blocks.codec import PROTOCOL
+from mrtree.plan.events import JobState, ShardState
+from mrtree.plan.stage import JobSpec, Shape
 from mrtree.store import addresses
 from mrtree.store.database import Database, damaged
 
@@ -70,8 +70,8 @@ class JobRecord:
     held_up_by: str | None = None
 
     @property
-    def recipe(self) -> Recipe:
-        return Recipe(self.kind, self.target, self.settings)
+    def spec(self) -> JobSpec:
+        return JobSpec(self.kind, self.target, self.settings)
 
 
 @dataclass

@@ -114,8 +114,8 @@ def test_with_no_address_a_cluster_starts_on_loopback(mr):
 
 @pytest.mark.xdist_group("cluster")
 def test_the_library_takes_a_client_and_merges_read_nothing_from_the_store(cluster, monkeypatch):
-    from mrtree.coordinator import Coordinator
-    from mrtree.tasks.messages import Ask
+    from mrtree.runs.coordinator import Coordinator
+    from mrtree.worker.messages import Ask
 
     asked, take = [], Coordinator._take
 

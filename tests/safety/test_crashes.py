@@ -34,7 +34,7 @@ RUN = "run", "job.py", "-m", "values", "--name", "job", "--leaf-size", 4, "--fan
 # Forks, so that mrtree is imported once. Each child commits after every message.
 KILL_AT_EVERY_COMMIT = """
 import itertools, os, signal, sys
-from mrtree import coordinator
+from mrtree.runs import coordinator
 from mrtree.cli.app import app
 from mrtree.runs import commands
 from mrtree.store.database import Database

@@ -2,8 +2,9 @@
 
 import os
 
-from mrtree.inputs import readers, splitting, stamps
-from mrtree.planning.stages import Reading
+from mrtree.formats import readers, splits
+from mrtree.plan.stage import Reading
+from mrtree.sources import stamps
 
 
 def stamp_of(path):
@@ -13,7 +14,7 @@ def stamp_of(path):
 
 
 def ranges_of(path, each, split_size, name=None, **reading):
-    return splitting.split(
+    return splits.split(
         name or str(path), str(path), os.path.getsize(path), each, Reading(**reading), split_size
     )
 

@@ -16,54 +16,54 @@ from contextlib import suppress
 from queue import Empty, Queue
 from typing import TYPE_CHECKING, Any
 
-from mrtree.engines.dask import cluster, station
+from mrtree.engines.dask import agent, cluster
 from mrtree.engines.dask.host import Host, Lost, News
 from mrtree.engines.pool import Hired, Pool
 from mrtree.errors import MrtreeError
-from mrtree.inputs.items import StoredItems
-from mrtree.planning.events import shard_path
-from mrtree.planning.work import Death, Merge
+from mrtree.plan.events import shard_path
+from mrtree.plan.tasks import Death, Merge
+from mrtree.sources.items import StoredItems
 from mrtree.store import addresses
-from mrtree.tasks import messages
-from mrtree.tasks.messages import Assignment, Briefing, Message, Order, Reply
+from mrtree.worker import messages
+from mrtree.worker.messages import Message, Reply, StageTask, Task, WorkerConfig
 
 if TYPE_CHECKING:
     from mrtree.engines import Handler
     from mrtree.options import Options
-    from mrtree.planning.stages import Program
+    from mrtree.plan.stage import Plan
 
 _ROLL_CALL = 0.3  # seconds
 _MOST_LOSSES = 10
 _REMEMBERED = 200_000  # blocks. One that is forgotten is read from the store
 
 
-class Seat(Hired):
+class RemoteWorker(Hired):
     """A worker process on some host."""
 
     def __init__(self, number: int, host: Host, holders: dict[bytes, str]) -> None:
         super().__init__()
         self.number, self.host, self._holders = number, host, holders
 
-    def give(self, order: Order) -> None:
+    def give(self, order: Task) -> None:
         super().give(order)
-        if isinstance(order, Assignment) and order.shared:
+        if isinstance(order, StageTask) and order.shared:
             self.host.share(order.shared)
         held = {it: self._holders[it] for it in _blocks_read(order) if it in self._holders}
-        self.host.send(station.Give(self.number, order, held))
+        self.host.send(agent.Give(self.number, order, held))
 
     def close(self) -> None:
-        self.host.send(station.Dismiss(self.number))
+        self.host.send(agent.Dismiss(self.number))
 
 
-def _blocks_read(order: Order) -> list[bytes]:
-    if not isinstance(order, Assignment):
+def _blocks_read(order: Task) -> list[bytes]:
+    if not isinstance(order, StageTask):
         return []
     stored = order.items.runs if isinstance(order.items, StoredItems) else ()
     runs = order.task.runs if isinstance(order.task, Merge) else stored
     return [addresses.BLOCK + ref.id for run in runs for ref in run]
 
 
-class DaskEngine(Pool[Seat]):
+class DaskEngine(Pool[RemoteWorker]):
     def __init__(self, options: Options, client: Any = None) -> None:
         super().__init__()
         self._most, self._memory = options.workers, options.memory
@@ -81,21 +81,21 @@ class DaskEngine(Pool[Seat]):
         seats = sum(host.seats for host in self._hosts.values())
         return min(seats, self._most or seats)
 
-    def begin(self, briefing: Briefing, program: Program, scratch: str) -> None:
-        self._most = min(filter(None, (self._most, program.max_workers)), default=None)
-        self._briefing, self._scratch = briefing, scratch
+    def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
+        self._most = min(filter(None, (self._most, plan.max_workers)), default=None)
+        self._config, self._scratch = config, scratch
         for host in self._newcomers():
             self._admit(host)
         threading.Thread(target=self._call_the_roll, name="mrtree-roll", daemon=True).start()
 
     def _newcomers(self) -> list[Host]:
-        new = self._cluster.fit_workers(self._members, self._briefing.landmarks)
+        new = self._cluster.fit_workers(self._members, self._config.required_paths)
         self._members.update(new)
         return [Host(self._cluster.client, *it, self._news, self._scratch) for it in new.items()]
 
     def _admit(self, host: Host) -> None:
         self._hosts[host.address] = host
-        host.start(self._briefing, self._memory)
+        host.start(self._config, self._memory)
 
     def _call_the_roll(self) -> None:
         try:
@@ -115,10 +115,10 @@ class DaskEngine(Pool[Seat]):
     def _can_hire(self) -> bool:
         return len(self._workers) < self.size and bool(self._free_hosts())
 
-    def _start(self, number: int, slot: int) -> Seat:
-        seat = Seat(number, self._free_hosts()[0], self._holders)
+    def _start(self, number: int, slot: int) -> RemoteWorker:
+        seat = RemoteWorker(number, self._free_hosts()[0], self._holders)
         seat.slot = slot
-        seat.host.send(station.Hire(number, slot))
+        seat.host.send(agent.Hire(number, slot))
         return seat
 
     def poll(self, handle: Handler, timeout: float) -> None:
@@ -162,7 +162,7 @@ class DaskEngine(Pool[Seat]):
             del self._holders[address]
         lost = [number for number, seat in self._workers.items() if seat.host is host]
         for order in (it for number in lost for it in self._workers[number].orders.values()):
-            if isinstance(order, Assignment):
+            if isinstance(order, StageTask):
                 self._losses[shard := shard_path(order.stage, order.task.path)] += 1
                 if self._losses[shard] == _MOST_LOSSES:
                     raise MrtreeError(
@@ -173,7 +173,7 @@ class DaskEngine(Pool[Seat]):
 
     def reply(self, worker: int, reply: Reply) -> None:
         if seat := self._workers.get(worker):
-            seat.host.send(station.Answer(worker, reply))
+            seat.host.send(agent.WorkerReply(worker, reply))
 
     def positions(self) -> dict[int, int]:
         return {id: at for host in self._hosts.values() for id, at in host.positions.items()}

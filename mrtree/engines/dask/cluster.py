@@ -68,7 +68,7 @@ class Cluster:
     def _lost(self) -> MrtreeError:
         return MrtreeError(f"lost the Dask scheduler at {self._address}")
 
-    def fit_workers(self, known: Collection[str], landmarks: Sequence[str]) -> dict[str, int]:
+    def fit_workers(self, known: Collection[str], required_paths: Sequence[str]) -> dict[str, int]:
         """The threads of each worker that is new. Raises if one could not do the job."""
 
         def look(paths: Sequence[str]) -> tuple[Any, ...]:  # nested, so it is sent whole, and needs no mrtree
@@ -85,7 +85,9 @@ class Cluster:
                 for address, threads in self.client.nthreads().items()
                 if address not in known
             }
-            answers = self.client.run(look, landmarks, workers=list(new), on_error="return") if new else {}
+            answers = (
+                self.client.run(look, required_paths, workers=list(new), on_error="return") if new else {}
+            )
             pythons = self._pythons() if any(isinstance(it, Exception) for it in answers.values()) else {}
         except Exception:
             raise self._lost() from None

@@ -14,9 +14,9 @@ from contextlib import suppress
 from queue import Queue, SimpleQueue
 from typing import Any, NamedTuple
 
-from mrtree.engines.dask import depot, station
+from mrtree.engines.dask import agent, block_cache
 from mrtree.errors import MrtreeError
-from mrtree.tasks.messages import Briefing, Message
+from mrtree.worker.messages import Message, WorkerConfig
 
 
 class News(NamedTuple):
@@ -40,22 +40,20 @@ class Host:
         self.ready = False
         self.positions: dict[int, int] = {}
         self._token = f"mrtree-{os.urandom(8).hex()}"
-        self._outbox: SimpleQueue[station.Instruction | str | None] = (
-            SimpleQueue()
-        )  # a str is a file to share
+        self._outbox: SimpleQueue[agent.Instruction | str | None] = SimpleQueue()  # a str is a file to share
         self._shared: set[str] = set()
         self._stopped = False
         self._unsound = False
 
-    def start(self, briefing: Briefing, memory: int | None) -> None:
-        setting = pickle.dumps((briefing, memory))
+    def start(self, config: WorkerConfig, memory: int | None) -> None:
+        setting = pickle.dumps((config, memory))
         self._task = self._client.submit(
-            station.serve, [self._token], setting, key=self._token, workers=[self.address]
+            agent.serve, [self._token], setting, key=self._token, workers=[self.address]
         )
         for work in self._send_all, self._listen:
             threading.Thread(target=work, name="mrtree-host", daemon=True).start()
 
-    def send(self, instruction: station.Instruction) -> None:
+    def send(self, instruction: agent.Instruction) -> None:
         self._outbox.put(instruction)
 
     def share(self, path: str) -> None:
@@ -76,15 +74,15 @@ class Host:
         try:
             while not self._stopped:
                 for batch in self._batches():
-                    self._call(station.push, pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
+                    self._call(agent.push, pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
         except Exception:
             self._unsound = True
 
-    def _batches(self) -> Iterator[Sequence[station.Instruction]]:
-        batch: list[station.Instruction] = []
+    def _batches(self) -> Iterator[Sequence[agent.Instruction]]:
+        batch: list[agent.Instruction] = []
         for entry in iter(self._outbox.get, None):
             if isinstance(entry, str):
-                yield from ([part] for part in depot.parts_of(entry))
+                yield from ([part] for part in block_cache.parts_of(entry))
             else:
                 batch.append(entry)
             if self._outbox.empty() or len(batch) > 64:
@@ -95,7 +93,7 @@ class Host:
         told = False
         with suppress(Exception):
             while not (self._stopped or self._unsound or self._task.done()):
-                if (answer := self._call(station.pull)) is not None:
+                if (answer := self._call(agent.pull)) is not None:
                     self.positions, messages = answer[0], list(self._unpacked(answer[1]))
                     if (messages or not told) and not self._stopped:
                         self._news.put(News(self, messages))
@@ -105,7 +103,7 @@ class Host:
 
     def _unpacked(self, frames: list[bytes]) -> Iterator[tuple[int, Message]]:
         for number, message in map(pickle.loads, frames):
-            if isinstance(message, depot.Part):
+            if isinstance(message, block_cache.FileChunk):
                 message.write_in(self._scratch)
                 self._shared.add(f"{self._scratch}/{message.name}")
             else:

@@ -14,8 +14,8 @@ from mrtree.llm import tokens
 from mrtree.llm.client import providers
 from mrtree.llm.client.refusals import Transient, Unusable
 from mrtree.llm.client.routes import Route
-from mrtree.tasks import services
 from mrtree.text import duration
+from mrtree.worker import context
 
 FIRST_WAIT = 0.5  # it doubles with each try
 _LONGEST_WAIT = 30
@@ -58,12 +58,12 @@ def send(
     )
     failures: Counter[str] = Counter()
     while True:
-        with services.permit("model", limits.concurrency, costs):
+        with context.permit("model", limits.concurrency, costs):
             try:
                 with _within(limits.budget, size, room, patience.timeout):
                     reply = providers.post(route, path, body, patience.timeout)
-                    services.count("tokens", _spent(reply, size))
-                services.count("model calls", 1)
+                    context.count("tokens", _spent(reply, size))
+                context.count("model calls", 1)
                 return reply
             except Transient as error:
                 failures[error.kind] += 1
@@ -110,10 +110,10 @@ def _within(budget: int | None, size: int, room: int, longest: float) -> Iterato
     if budget is None:
         yield
         return
-    with services.permit("budget", 1):
+    with context.permit("budget", 1):
         deadline = time.monotonic() + longest  # a worker that died never gives back what it held
         while True:
-            held, spent = services.count("_held", 0), services.count("tokens", 0)
+            held, spent = context.count("_held", 0), context.count("tokens", 0)
             if spent + held + size + room <= budget:
                 break
             if held and time.monotonic() < deadline:
@@ -125,8 +125,8 @@ def _within(budget: int | None, size: int, room: int, longest: float) -> Iterato
                     f"--token-budget {budget:,} is reached: {spent:,} tokens are spent, "
                     f"and the next call needs about {size:,}"
                 )
-        services.count("_held", size + room)
+        context.count("_held", size + room)
     try:
         yield
     finally:
-        services.count("_held", -size - room)
+        context.count("_held", -size - room)

@@ -17,7 +17,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mrtree import units
 from mrtree.errors import CallError
 from mrtree.llm import batches, tokens
 from mrtree.llm.client import providers, routes
@@ -28,7 +27,8 @@ from mrtree.llm.client.sending import Limits, Patience, Rate, send, size_of
 from mrtree.llm.client.threads import Threads
 from mrtree.llm.digests import digest
 from mrtree.llm.schema import Mismatch
-from mrtree.tasks import services
+from mrtree.text import parse_rate
+from mrtree.worker import context
 
 if TYPE_CHECKING:
     from mrtree.options import Options
@@ -71,7 +71,7 @@ class Session:
         self.routes: dict[Route, None] = {}  # all that the job can call
         rates = defaults.rates
         if options.rate is not None:
-            rates += (Rate("--rate", "llm_call", 1 / units.parse_rate(options.rate)),)
+            rates += (Rate("--rate", "llm_call", 1 / parse_rate(options.rate)),)
         self.limits = Limits(options.concurrency or CONCURRENCY, rates, options.token_budget)
         self.threads = Threads(self.limits.concurrency)
         self._windows: dict[Route, int] = {}
@@ -127,10 +127,10 @@ class Session:
         return self.options.context_tokens or (_OLLAMA_WINDOW if model.route.kind == "ollama" else None)
 
     def recall(self, key: bytes) -> bytes | None:
-        return services.recall(key)
+        return context.recall(key)
 
     def remember(self, key: bytes, value: bytes) -> None:
-        services.remember(key, value)
+        context.remember(key, value)
 
     def answer(self, question: Question) -> Any:
         """Raises `TooLong`, another `CallError`, or a `MrtreeError` if the job cannot go on."""
@@ -143,20 +143,20 @@ class Session:
     def _answer(self, question: Question, body: dict[str, Any]) -> Any:
         key = self._key(question, "answer", body, question.agent and question.agent.identity)
         # Equal questions take turns, so that the second finds the answer to the first.
-        with services.permit(key.hex(), 1):
+        with context.permit(key.hex(), 1):
             if (stored := self.recall(key)) is not None:
                 with suppress(Mismatch):  # `validate` may have changed since
                     answer = json.loads(stored)
                     if question.check:
                         question.check(answer)
-                    services.count("calls reused", 1)
+                    context.count("calls reused", 1)
                     return answer
             answer = _first_of([question.model, *self._fallbacks], partial(self._converse, question))
             self.remember(key, json.dumps(answer).encode())
             return answer
 
     def _key(self, question: Question, *content: Any) -> bytes:
-        return digest(question.model.identity, question.draw, question.fresh and services.run_id(), content)
+        return digest(question.model.identity, question.draw, question.fresh and context.run_id(), content)
 
     def _converse(self, question: Question, model: Model, is_last: bool) -> Any:
         if model is not question.model:

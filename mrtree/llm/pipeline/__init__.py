@@ -12,10 +12,10 @@ from mrtree.llm import extras
 
 if TYPE_CHECKING:
     from mrtree.options import Options
-    from mrtree.planning.stages import Program
+    from mrtree.plan.stage import Plan
 
 
-def build(path: str, options: Options) -> Program:
+def build(path: str, options: Options) -> Plan:
     extras.need("llm", "a pipeline")
     from mrtree.llm.pipeline.loading import load
     from mrtree.llm.pipeline.program import compile_pipeline

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import mrtree
-from mrtree import units
+from mrtree import text
 from mrtree.errors import CallError, UsageError
 from mrtree.llm import steps
 from mrtree.llm.client.sending import Rate
@@ -199,7 +199,7 @@ def _defaults(settings: config.Pipeline, place: Place) -> Defaults:
     for kind, limits in settings.rate_limits.items():
         for at, limit in enumerate(limits):
             try:
-                seconds = units.parse_duration(f"1{limit.unit}", "unit") * limit.per
+                seconds = text.parse_duration(f"1{limit.unit}", "unit") * limit.per
             except UsageError:
                 raise (place / "rate_limits" / kind / at / "unit").mistake(
                     "should be second, minute, hour or day"

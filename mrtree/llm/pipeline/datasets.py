@@ -8,15 +8,15 @@ from typing import Any
 
 import mrtree
 from mrtree.errors import CallError, MrtreeError
-from mrtree.inputs.compression import plain_suffix
-from mrtree.inputs.file import File
 from mrtree.llm import documents, extras
 from mrtree.llm.pipeline import config
 from mrtree.llm.pipeline.fields import Fields
 from mrtree.llm.places import Place
 from mrtree.llm.steps import Row, Step
 from mrtree.options import Options
-from mrtree.planning.stages import Reading
+from mrtree.plan.stage import Reading
+from mrtree.sources.compression import plain_suffix
+from mrtree.sources.file import File
 from mrtree.text import printable
 
 _RECORDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
@@ -79,7 +79,7 @@ class Dataset:
 
     def rows(self, failed: Callable[[str, str], None]) -> Iterator[Row]:
         """All of them, read here and not by the engine. `failed` is told each fault's place and cause."""
-        from mrtree.inputs.manifest import list_inputs
+        from mrtree.sources.manifest import list_inputs
 
         if not self.path:
             yield from self.rows_of(None, "")
@@ -94,7 +94,7 @@ class Dataset:
                 failed(name, str(error))
 
     def _records(self, name: str, failed: Callable[[str, str], None]) -> Iterator[Row]:
-        from mrtree.inputs import readers
+        from mrtree.formats import readers
 
         now = os.stat(name)
         stamp = now.st_size, now.st_mtime_ns, now.st_ctime_ns, 0

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from mrtree.errors import CallError, MrtreeError
-from mrtree.inputs.file import File
 from mrtree.llm.places import Path, Place
+from mrtree.sources.file import File
 
 
 def load(path: str) -> tuple[Any, Place]:

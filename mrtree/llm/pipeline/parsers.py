@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from mrtree.errors import CallError
-from mrtree.inputs.file import File
 from mrtree.llm.pipeline.datasets import whole_text
 from mrtree.llm.pipeline.fields import Fields
 from mrtree.llm.pipeline.operators.code import function_in
 from mrtree.llm.places import Place, choices
 from mrtree.llm.steps import Row, Step
+from mrtree.sources.file import File
 
 _PARSERS = {"txt_to_string": ".txt", "docx_to_string": ".docx"}
 

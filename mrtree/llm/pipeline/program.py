@@ -12,10 +12,10 @@ from mrtree.llm.pipeline.compiling import Compiler
 from mrtree.llm.places import Place
 from mrtree.llm.steps import Row, Step
 from mrtree.options import Options
-from mrtree.planning.stages import Program
+from mrtree.plan.stage import Plan
 
 
-def compile_pipeline(given: Any, place: Place, options: Options) -> Program:
+def compile_pipeline(given: Any, place: Place, options: Options) -> Plan:
     if options.each:
         raise UsageError("--each is not for a pipeline, whose dataset says how it is read")
     compiler = Compiler(given, place, options, Session)
@@ -39,7 +39,7 @@ def compile_pipeline(given: Any, place: Place, options: Options) -> Program:
         read = (Row(argument, f"row {at}", "") for at, argument in enumerate(arguments, 1))
         return counting.session.lines([reading, *counting.main.steps], read)
 
-    return Program(
+    return Plan(
         steps.stages(chain.dataset.step, chain.dataset.each, chain.steps, session),
         shape="records",
         max_workers=session.max_workers if session.routes else None,

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import mrtree
 from mrtree.errors import UsageError
-from mrtree.inputs.file import File
 from mrtree.llm import steps
 from mrtree.llm.asking import Asker
 from mrtree.llm.client.conversation import Question
@@ -17,7 +16,8 @@ from mrtree.llm.steps import Row, Step, everything
 from mrtree.llm.summary.notes import take_notes
 from mrtree.llm.summary.report import write_report
 from mrtree.options import Options
-from mrtree.planning.stages import Program
+from mrtree.plan.stage import Plan
+from mrtree.sources.file import File
 
 _SYSTEM = (
     "You read documents closely and report only what they say. "
@@ -25,7 +25,7 @@ _SYSTEM = (
 )
 
 
-def program(question: str, options: Options) -> Program:
+def program(question: str, options: Options) -> Plan:
     if options.each:
         raise UsageError("--each is not for summarize, which reads whole files")
     session = Session(options, Defaults())
@@ -39,7 +39,7 @@ def program(question: str, options: Options) -> Program:
         unwrapping = replace(first, apply=lambda row: first.apply(row.data))
         return counting.lines([unwrapping, second], (Row(file, str(file.path), "") for file in files))
 
-    return Program(
+    return Plan(
         steps.stages(reading, "file", [reporting], session),
         shape="raw",
         max_workers=session.max_workers,

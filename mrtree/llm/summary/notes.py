@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mrtree.errors import CallError
-from mrtree.inputs.file import File
 from mrtree.llm import documents, tokens, trace
 from mrtree.llm.asking import Asker
 from mrtree.llm.client.refusals import TooLong
 from mrtree.llm.plans.group import corrected
 from mrtree.llm.steps import Row
 from mrtree.llm.summary import citations
+from mrtree.sources.file import File
 
 _NOTES = """\
 {task} Keep names, dates and figures. Use at most {words} words.

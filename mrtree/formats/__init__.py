@@ -1,0 +1,1 @@
+"""What the bytes of an input mean: lines, tables and JSON."""

@@ -1,0 +1,234 @@
+"""`mrtree check`: on a sample, whether a job's answer can depend on its tree, or on the run."""
+
+from __future__ import annotations
+
+import pickle
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from time import monotonic
+from typing import Any, NamedTuple
+
+from mrtree.blocks.folds import Aggregating, Fields
+from mrtree.errors import CallError, MrtreeError, UsageError
+from mrtree.inspection.calling import Caller, Pair, calling
+from mrtree.inspection.comparing import same
+from mrtree.inspection.dry_run import first_items, scratch_store
+from mrtree.inspection.reloading import Unshown
+from mrtree.inspection.shapes import Difference, Shaper
+from mrtree.options import Options
+from mrtree.plan.events import Failure
+from mrtree.plan.stage import JobSpec, Stage
+from mrtree.runs import prepare
+from mrtree.sources.items import ListedItems
+from mrtree.text import brief_repr
+from mrtree.worker.context import CallContext
+from mrtree.worker.errors import explain
+
+_INPUTS, _CALLS, _PAIRS, _SECONDS = 50, 2000, 200_000, 15  # the sample ends at whichever comes first
+_KEYS, _VALUES = 100, 48
+_UNCHANGING = (int, float, complex, bool, str, bytes, type(None))
+
+
+class Unrepeatable(NamedTuple):
+    place: str
+    first: Pair | None
+    second: Pair | None
+
+
+class ChangedLater(NamedTuple):
+    place: str
+    key: Any
+    given: Any
+    now: Any
+
+
+class SharedAndChanged(NamedTuple):
+    key: Any
+    value: Any
+
+
+class NotAssociative(NamedTuple):
+    key: Any
+    difference: Difference
+    is_combiner: bool
+
+
+class Raises(NamedTuple):
+    place: str
+    error: str
+
+
+Finding = Unrepeatable | ChangedLater | SharedAndChanged | NotAssociative | Raises
+
+
+@dataclass
+class Checked:
+    """Of one stage that maps."""
+
+    number: int
+    reducer: str | None
+    calls: int = 0
+    keys: int = 0
+    trees: int | None = None  # None if it has no combining code of the user's
+    failed: list[Raises] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+class _Sampled(NamedTuple):
+    place: str
+    call: CallContext | None
+    arguments: tuple[Any, Any]  # the same twice, since a mapper may change or use up its own
+
+
+def check(spec: JobSpec, inputs: Sequence[str], options: Options) -> list[Checked]:
+    loaded = prepare.load_job(spec, options)
+    stages = loaded.plan.stages
+    if spec.kind == "pipeline" or loaded.plan.shape != "pairs":
+        raise UsageError("check is for a Job; a model's answers differ each time. Try: mrtree run --dry-run")
+    job = prepare.prepare(loaded, inputs, options)
+    names = job.manifest.names
+    chosen = range(len(names)) if options.limit else range(0, len(names), -(-len(names) // _INPUTS) or 1)
+    whole = ListedItems("", names, job.manifest.roots)
+    roots = [(at, whole.root(item)) for at, item in enumerate(chosen)]
+    job = replace(job, manifest=replace(job.manifest, names=[names[it] for it in chosen], roots=roots))
+    checked: list[Checked] = []
+    with scratch_store(None) as (database, scratch), calling(job, database, scratch) as caller:
+        sample = _first_calls(caller, first_items(job, database, scratch))
+        with prepare.muted():
+            for index, stage in enumerate(stages):
+                if stage.name == "reduce":
+                    continue
+                after = next((it for it in stages[index + 1 : index + 2] if it.name == "reduce"), None)
+                checker = _Checker(caller, index, stage, after, len(checked) + 1)
+                rows = checker.run(sample)
+                checked.append(checker.checked)
+                if checker.checked.findings or (after and after.costly):
+                    break
+                sample = (_Sampled(f"key {brief_repr(it[0])}", None, (it, deepcopy(it))) for it in rows)
+    return checked
+
+
+def _first_calls(caller: Caller, items: ListedItems) -> Iterator[_Sampled | Raises]:
+    for item in range(items.count):
+        try:
+            both = zip(caller.arguments(0, items, item), caller.arguments(0, items, item), strict=True)
+            for (call, one), (_, other) in islice(both, max(_CALLS // items.count, 1)):
+                input, line, _ = items.place(call.position(), caller.blocks)
+                yield _Sampled(Failure("", input, line, "").place, call, (one, other))
+        except (CallError, OSError) as error:
+            yield Raises(items.input(item), explain(error, detailed=False).error)
+
+
+class _Checker:
+    def __init__(self, caller: Caller, index: int, stage: Stage, after: Stage | None, number: int) -> None:
+        self._caller, self._index, self._stage = caller, index, stage
+        self._after = after if after and not after.costly else None
+        self.checked = Checked(number, repr(stage.reducer) if stage.reducer else None)
+        self._handed: list[
+            tuple[str, Any, Any, bytes]
+        ] = []  # place, key, a value that can change, its pickle
+
+    def run(self, sample: Iterator[_Sampled | Raises]) -> Iterator[Pair]:
+        """Returns the stage's rows."""
+        pairs, groups, fold = self._map(sample), defaultdict(list), self._stage.fold
+        self._find_changed_values()
+        if not fold or self.checked.findings:
+            return iter(pairs)
+        for key, value in pairs:
+            groups[key].append(value)
+        self.checked.keys = len(groups)
+        if fold.runs_user_code:
+            self._shape(groups)
+        return self._rows(groups)
+
+    def _map(self, sample: Iterator[_Sampled | Raises]) -> list[Pair]:
+        checked, pairs, deadline = self.checked, list[Pair](), monotonic() + _SECONDS
+        for it in islice(sample, _CALLS):
+            outcome = it if isinstance(it, Raises) else self._call_twice(it)
+            if isinstance(outcome, Raises):
+                checked.failed.append(outcome)
+            else:
+                checked.calls += 1
+                pairs += outcome
+            if checked.findings or len(pairs) > _PAIRS or (checked.calls > 2 and monotonic() > deadline):
+                break
+        if checked.failed and not checked.calls:
+            checked.findings.append(checked.failed.pop(0))
+        return pairs
+
+    def _call_twice(self, it: _Sampled) -> list[Pair] | Raises:
+        seen: set[int] = set()
+
+        def see(pair: Any) -> None:
+            with suppress(Exception):  # the call's own check will say what is wrong with it
+                if type(pair[1]) not in _UNCHANGING:
+                    self._handed.append((it.place, pair[0], pair[1], pickle.dumps(pair[1])))
+                    seen.add(id(pair[1]))
+
+        try:
+            first = self._caller.pairs(self._index, it.call, it.arguments[0], see)
+            for pair in first:
+                if id(pair[1]) not in seen:
+                    see(pair)
+            as_given = deepcopy(first)
+            second = self._caller.pairs(self._index, it.call, it.arguments[1])
+        except MrtreeError:
+            raise
+        except (Exception, SystemExit) as error:
+            return Raises(it.place, explain(error, detailed=False).error)
+        for one, other in zip(chain(as_given, [None]), chain(second, [None]), strict=False):
+            if not same(one, other):
+                self.checked.findings.append(Unrepeatable(it.place, one, other))
+                break
+        return first
+
+    def _find_changed_values(self) -> None:
+        for place, key, value, given in self._handed:
+            if pickle.dumps(value) != given and not same(pickle.loads(given), value):
+                # This explains a second call that differs, too.
+                self.checked.findings = [ChangedLater(place, key, pickle.loads(given), value)]
+                return
+
+    def _shape(self, groups: dict[Any, list[Any]]) -> None:
+        checked, fold = self.checked, self._stage.fold
+        assert fold
+        cases = sorted(groups.items(), key=lambda group: -len(group[1]))[:_KEYS]
+        if cases and len(cases[0][1]) < 4:  # too few to make a tree of, so one key borrows the others' values
+            cases.append((cases[0][0], [value for _, values in cases for value in values]))
+        owners: defaultdict[int, int] = defaultdict(int)
+        for value in chain.from_iterable(groups.values()):
+            owners[id(value)] += type(value) not in _UNCHANGING
+        checked.trees = 0
+        for key, every in cases:
+            shaper, values = Shaper(fold, key, self._finish), every[:: -(-len(every) // _VALUES)]
+            if isinstance(flat := shaper.result(values, range(len(values))), Unshown):
+                if every is groups[key]:
+                    checked.findings.append(Raises(f"key {brief_repr(key)}", flat.why))
+            elif difference := shaper.smallest_difference(values):
+                checked.findings.append(
+                    NotAssociative(key, difference, not isinstance(fold, Aggregating | Fields))
+                )
+            elif (shared := [it for it in values if owners[id(it)] > 1]) and shaper.changes_in_place(values):
+                checked.findings.append(SharedAndChanged(key, shared[0]))
+            checked.trees += shaper.tried
+            if checked.findings:
+                return
+
+    def _finish(self, key: Any, value: Any) -> Any:
+        if not self._after:
+            return value
+        rows = [row for _, row in self._caller.pairs(self._index + 1, None, (key, value))]
+        return rows[0] if len(rows) == 1 else rows
+
+    def _rows(self, groups: dict[Any, list[Any]]) -> Iterator[Pair]:
+        assert self._stage.fold
+        for key, values in groups.items():
+            with suppress(Exception):  # a run would name this key; a later stage is checked on the others
+                value = self._stage.fold.apply(key, values)
+                yield from (
+                    self._caller.pairs(self._index + 1, None, (key, value)) if self._after else [(key, value)]
+                )

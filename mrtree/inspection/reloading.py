@@ -1,0 +1,87 @@
+"""A stored job's program, as its files are now. The store holds no code, and the files may have changed."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from mrtree.blocks.folds import Broken, Fold
+from mrtree.errors import MrtreeError
+from mrtree.loader import make_importable
+from mrtree.runs import commands, prepare, runner, versions
+from mrtree.runs.prepare import Prepared
+from mrtree.sources.manifest import Manifest
+from mrtree.store.jobs import StoredJob
+from mrtree.store.results import CodeVersion
+from mrtree.worker.errors import explain
+
+
+@dataclass(frozen=True)
+class Unshown:
+    """Stands for a value that cannot be had."""
+
+    why: str
+
+    def __repr__(self) -> str:
+        return f"<{self.why}>"
+
+
+@dataclass(frozen=True)
+class _Current:
+    job: Prepared  # with no inputs
+    eras: list[CodeVersion]
+    changes: list[str]
+
+
+class Reloaded:
+    """Nothing is loaded until it is needed. Then the job's working folder is entered."""
+
+    def __init__(self, stored: StoredJob) -> None:
+        self._stored, self._record = stored, stored.record
+        self.saved_eras = runner.saved_eras(stored.record)
+
+    def allow_its_classes(self) -> None:
+        """A stored value may be of a class that the job file defines."""
+        with suppress(OSError):
+            make_importable(self._record.spec, {})
+
+    @cached_property
+    def _current(self) -> _Current | str:
+        record = self._record
+        if record.kind == "pickle":
+            return "the job was run from Python"
+        try:
+            options = replace(commands.saved_options(record, {}), engine="local", address=None)
+            commands.enter_folder(record)
+            loaded = prepare.load_job(record.spec, options)
+            job = Prepared(loaded, options, Manifest([], [], 0, ()), str(self._stored.folder))
+            grounds = versions.grounds(loaded)
+        except MrtreeError as error:
+            return str(error).partition("\n")[0]
+        eras = runner.current_eras(job, grounds, record.epoch)
+        return _Current(job, eras, versions.changes(record.grounds, grounds))
+
+    def job(self, stage: int, part: str) -> Prepared | str:
+        """The job, if that `part` ("map" or "reduce") of a stage's code is still what ran. Or why not."""
+        if isinstance(now := self._current, str):
+            return now
+        then = self.saved_eras[stage][0]
+        if stage < len(now.eras) and getattr(now.eras[stage], part) == getattr(then, part):
+            return now.job
+        return f"{' and '.join(now.changes[:3]) or 'the job'} changed after the run"
+
+    def fold(self, stage: int) -> Fold | None:
+        job = self.job(stage, "reduce")
+        return None if isinstance(job, str) else job.loaded.plan.stages[stage].fold
+
+
+def presented(fold: Fold | None, key: Any, state: Any) -> Any:
+    """What the key's result would be if the shard were the whole job. With no fold, the state as it is."""
+    if type(state) is Broken:
+        return Unshown("failed")
+    try:
+        return fold.present(key, state) if fold else state
+    except Exception as error:  # a user's `present` may need values that this shard does not have
+        return Unshown(explain(error, detailed=False).error)

@@ -1,0 +1,120 @@
+"""A stored job's trees, rebuilt from its shard records, and the rows of their partials."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mrtree.blocks.codec import Columns, Run, decode, decode_keys
+from mrtree.blocks.keys import rank
+from mrtree.errors import MrtreeError, UsageError
+from mrtree.plan.events import shard_path
+from mrtree.plan.tree import Shard
+from mrtree.sources.items import MARK
+from mrtree.store.database import Database
+from mrtree.store.jobs import StoredJob
+from mrtree.store.records import JobRecord, ShardRecord, StageRecord, read_marks
+
+
+@dataclass(frozen=True)
+class StoredTree:
+    """A stage that has started."""
+
+    index: int
+    stage: StageRecord
+    root: Shard
+    records: dict[str, ShardRecord]  # by path, parents first
+
+    def name(self, shard: Shard | ShardRecord) -> str:
+        return shard_path(self.index, shard.path)
+
+
+def trees(job: StoredJob) -> list[StoredTree]:
+    stages: defaultdict[int, dict[str, ShardRecord]] = defaultdict(dict)
+    for record in job.shards():
+        stopped = job.state != "running" and record.state in ("mapping", "reducing")
+        stages[record.stage][record.path] = replace(record, state="waiting") if stopped else record
+    found = []
+    with suppress(LookupError):  # a new run may be replacing the records
+        for index, stage in enumerate(job.record.stages):
+            if stage.depth:
+                found.append(StoredTree(index, stage, _shard("/", stages[index]), stages[index]))
+    return found
+
+
+def _shard(path: str, records: dict[str, ShardRecord]) -> Shard:
+    record = records[path]
+    children = tuple(_shard(f"{path.rstrip('/')}/{at}", records) for at in range(record.children))
+    return Shard(path, record.level, record.start, record.stop, children)
+
+
+def find_shard(job: StoredJob, started: list[StoredTree], name: str) -> tuple[StoredTree, Shard]:
+    """`name` is as `events.shard_path` spells it."""
+    if not (match := re.fullmatch(r"(?:([1-9]\d{0,8}):)?(/|(?:/\d{1,9})+/?)", name, re.ASCII)):
+        raise UsageError(f"a shard is named by its path, such as /, /3/12 or 2:/3, not {name!r}")
+    id, stage = job.record.id, int(match[1] or 1)
+    if stage > len(job.record.stages):
+        raise UsageError(f"{id} has no stage {stage}; its last is {len(job.record.stages)}")
+    if stage > len(started):
+        raise UsageError(f"stage {stage} of {id} has not started, so it has no shards")
+    tree = started[stage - 1]
+    shard = tree.root
+    for index in map(int, filter(None, match[2].split("/"))):
+        if index >= len(shard.children):
+            ends = f"ends at {tree.name(shard.children[-1])}" if shard.children else "is a leaf"
+            raise UsageError(f"{id} has no shard {name}: {tree.name(shard)} {ends}")
+        shard = shard.children[index]
+    return tree, shard
+
+
+def run_of(job: StoredJob, tree: StoredTree, shard: Shard) -> Run | None:
+    """The shard's partial, if it has one yet."""
+    fingerprint = tree.records[shard.path].fingerprint
+    return job.run(fingerprint) if fingerprint else None
+
+
+def keys_of(job: StoredJob, run: Run) -> Iterator[Any]:
+    return (key for ref in run for key in decode_keys(job.blocks.get(ref.id)))
+
+
+def rows_of(job: StoredJob, run: Run) -> Iterator[tuple[Any, Any]]:
+    """A long list of values stays in the store until it is iterated."""
+    return (row for ref in run for row in zip(*_decoded(job, job.blocks.get(ref.id)), strict=True))
+
+
+def values_of(job: StoredJob, run: Run, key: Any, keyed: bool) -> list[Any]:
+    """One at most if the run is `keyed`, and so sorted."""
+    found = []
+    for ref in run:
+        if keyed and not rank(ref.first) <= rank(key) <= rank(ref.last):
+            continue
+        if key in decode_keys(data := job.blocks.get(ref.id)):
+            found += [value for it, value in zip(*_decoded(job, data), strict=True) if it == key]
+    return found
+
+
+def _decoded(job: StoredJob, data: bytes) -> Columns:
+    try:
+        return decode(data, job.blocks)
+    except MrtreeError:
+        raise
+    except Exception as error:  # unpickling imports and runs the user's classes
+        raise MissingClass(f"the values of {job.record.id} cannot be read here: {error!r}") from None
+
+
+class MissingClass(MrtreeError):
+    """A stored value is of a class that can no longer be imported."""
+
+
+def marked(names: list[str], marks: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each item's input, with what tells one state of the item from another."""
+    return ((name, marks[at * MARK : (at + 1) * MARK]) for at, name in enumerate(names))
+
+
+def stored_marks(database: Database, record: JobRecord) -> list[tuple[str, bytes]]:
+    """The first stage's items as the latest run found them."""
+    return list(marked(*read_marks(database, bytes.fromhex(record.marks)))) if record.marks else []

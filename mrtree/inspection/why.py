@@ -1,0 +1,149 @@
+"""`mrtree why`: from the root down, the shards and then the inputs that made a key's value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from mrtree.errors import MrtreeError
+from mrtree.inspection import naming
+from mrtree.inspection.partials import Partials
+from mrtree.inspection.reloading import Reloaded, Unshown
+from mrtree.inspection.remapping import Contribution, Remapper
+from mrtree.inspection.stored import StoredTree, keys_of, run_of, trees
+from mrtree.inspection.weighing import weight
+from mrtree.plan.tree import Shard
+from mrtree.store.jobs import StoredJob
+from mrtree.text import count, shared_folder, span
+from mrtree.worker.errors import explain
+
+_SHOWN = 5  # under one shard
+_OPENED = 3  # shards under the root; below those, one
+
+
+@dataclass
+class WhyNode:
+    name: str
+    value: Any
+    note: str = ""
+    parts: list[WhyNode] = field(default_factory=list)
+    more: str = ""  # what is not in `parts`
+
+
+@dataclass(frozen=True)
+class Account:
+    key: Any
+    stage: str | None  # its name, if the job has others that map
+    result: list[Any] | None  # what a reducer made of the root's value
+    root: WhyNode
+    remarks: list[str]
+
+
+def finished_stages(job: StoredJob) -> list[StoredTree]:
+    if not (ended := [tree for tree in trees(job) if run_of(job, tree, tree.root) is not None]):
+        id = job.record.id
+        raise MrtreeError(f"{id} has no result yet: it is {job.state}. Its shards: mrtree show {id} /")
+    return ended
+
+
+def accounts(job: StoredJob, text: str, everything: bool) -> Iterator[Account]:
+    """One for each stage that has the key, the last first."""
+    started, code = finished_stages(job), Reloaded(job)
+    mapping = [tree for tree in started if tree.stage.name != "reduce"]
+    found = False
+    for tree in reversed(mapping):
+        after = next((it for it in started[tree.index + 1 : tree.index + 2] if it not in mapping), None)
+        for key in _matching(job, tree, text):
+            with ExitStack() as stack:
+                remapper = Remapper(job, started, tree.index, code, stack)
+                walk = _Walk(tree, Partials(job, tree, code), code, remapper, key, everything)
+                root = walk.root()
+            result = Partials(job, after, code).values(after.root, key) if after else None
+            stage = f"stage {tree.index + 1}" if len(mapping) > 1 else None
+            yield Account(key, stage, result or None, root, walk.remarks())
+            found = True
+    if not found:
+        close = naming.near(text, keys_of(job, run_of(job, started[-1], started[-1].root) or ()))
+        advice = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+        raise MrtreeError(f"{job.record.id} has no key {text!r}.{advice}")
+
+
+def _matching(job: StoredJob, tree: StoredTree, text: str) -> list[Any]:
+    return naming.matching(text, keys_of(job, run_of(job, tree, tree.root) or ()))
+
+
+class _Walk:
+    def __init__(
+        self,
+        tree: StoredTree,
+        partials: Partials,
+        code: Reloaded,
+        remapper: Remapper,
+        key: Any,
+        everything: bool,
+    ) -> None:
+        self._tree, self._partials, self._remapper = tree, partials, remapper
+        self._key, self._everything = key, everything
+        self._fold = code.fold(tree.index)
+        ends = tree.records["/"].first, tree.records["/"].last
+        self._folder = shared_folder(*ends)  # it is left out of ranges
+        self._refused = self._cut = False
+
+    def root(self) -> WhyNode:
+        root = self._part(self._tree.root)
+        assert root
+        self._open(root, self._tree.root, _OPENED)
+        return root
+
+    def remarks(self) -> list[str]:
+        remarks = []
+        if self._refused:
+            remarks.append(
+                f"Only leaves are stored, and their inputs are not mapped again: {self._remapper.refusal}."
+            )
+        if calls := self._remapper.calls:
+            remarks.append(
+                f"Only leaves are stored, so their inputs were mapped again, in {count(calls, 'call')}."
+            )
+        return remarks + ["This follows the largest parts. To see every one, pass --all."] * self._cut
+
+    def _part(self, shard: Shard) -> WhyNode | None:
+        if not (values := self._partials.values(shard, self._key)):
+            return None
+        record = self._tree.records[shard.path]
+        ends = span(record.first.removeprefix(self._folder), record.last.removeprefix(self._folder))
+        value = values[0] if len(values) == 1 else values
+        return WhyNode(self._tree.name(shard), value, "" if self._tree.index else ends)
+
+    def _open(self, part: WhyNode, shard: Shard, opened: int) -> None:
+        if shard.children:
+            below = {it.name: (it, child) for child in shard.children if (it := self._part(child))}
+            self._fill(part, [it for it, _ in below.values()], "shard")
+            for it in part.parts if self._everything else part.parts[:opened]:
+                self._open(*below[it.name], 1)
+            self._cut |= not self._everything and len(below) > opened
+        elif not self._remapper.refusal:
+            gifts = self._remapper.gifts(shard, self._key)
+            self._fill(part, list(map(self._given, gifts)), "key" if self._tree.index else "input")
+        else:
+            self._refused |= shard.items > 1
+
+    def _fill(self, part: WhyNode, parts: list[WhyNode], noun: str) -> None:
+        parts.sort(key=lambda it: weight(it.value, self._fold.form if self._fold else ""))
+        part.parts = parts if self._everything else parts[:_SHOWN]
+        if rest := len(parts) - len(part.parts):
+            part.more, self._cut = f"and {count(rest, f'more {noun}')}", True
+
+    def _given(self, gift: Contribution) -> WhyNode:
+        if gift.trouble:
+            return WhyNode(gift.name, Unshown(gift.trouble))
+        lines = ", ".join(map(str, gift.lines[:_SHOWN])) + ", …" * (len(gift.lines) > _SHOWN)
+        note = f"line{'s' * (len(gift.lines) > 1)} {lines}" if lines else ""
+        if not self._fold:
+            return WhyNode(gift.name, gift.values[0] if len(gift.values) == 1 else gift.values, note)
+        try:
+            return WhyNode(gift.name, self._fold.apply(self._key, gift.values), note)
+        except Exception as error:
+            return WhyNode(gift.name, Unshown(explain(error, detailed=False).error), note)

@@ -1,0 +1,151 @@
+"""From a recipe to a program. The coordinator and every worker each do this for themselves."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+from mrtree import jobs
+from mrtree.deps import modules
+from mrtree.errors import MrtreeError, UsageError
+from mrtree.job import Job, compile_job
+from mrtree.loader.parameters import call_with
+from mrtree.options import Options
+from mrtree.plan.stage import JobSpec, Plan
+from mrtree.worker.errors import explain
+
+JOB_MODULE = "mrtree_job"  # stored values name their classes by it, so it must not change
+_MODEL_OPTIONS = ("model", "api_base", "context_tokens", "token_budget")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    spec: JobSpec
+    plan: Plan
+    sources: modules.ModuleSources = field(default_factory=dict)
+
+
+def spec_for(job: str, settings: Mapping[str, str]) -> JobSpec:
+    """`job` is as on the command line: job.py, job.py:name, pipeline.yaml, or a built-in job."""
+    if job in jobs.NAMES and not os.path.isfile(job):
+        return JobSpec("builtin", job, settings)
+    path, _ = _path_and_name(job)
+    if not os.path.isfile(path):
+        what = "is a folder" if os.path.isdir(path) else "does not exist"
+        raise MrtreeError(
+            f"the job file {path} {what}. JOB comes first, and is a .py or .yaml file, "
+            f"or one of {', '.join(jobs.NAMES)}"
+        )
+    if not path.lower().endswith((".yaml", ".yml")):
+        return JobSpec("file", os.path.abspath(job), settings)
+    if settings:
+        raise UsageError("--set is for a job's parameters; a pipeline has none")
+    return JobSpec("pipeline", os.path.abspath(job))
+
+
+def _path_and_name(target: str) -> tuple[str, str]:
+    path, _, name = target.rpartition(":")
+    return (path, name) if path and name.isidentifier() and not os.path.isfile(target) else (target, "job")
+
+
+def job_name(spec: JobSpec) -> str:
+    if spec.kind in ("file", "pipeline"):
+        path, name = _path_and_name(spec.target)
+        return os.path.splitext(os.path.basename(path))[0] if name == "job" else name
+    return spec.target or spec.kind
+
+
+def job_folder(spec: JobSpec) -> str | None:
+    return os.path.dirname(_path_and_name(spec.target)[0]) if spec.kind in ("file", "pipeline") else None
+
+
+def load(spec: JobSpec, options: Options, sources: modules.ModuleSources | None = None) -> Loaded:
+    """A worker passes the `sources` that the coordinator read."""
+    reading = sources is None
+    sources = sources or {}
+    if not reading and sources:
+        modules.Importer(sources).install()
+    try:
+        plan = _build(spec, options, sources).given(options)
+    except UsageError as error:
+        if spec.kind == "file" and (cause := explain(error)).detail:  # the job file's own mistake
+            raise MrtreeError(f"cannot load {job_name(spec)}: {cause.error.partition(': ')[2]}") from None
+        raise
+    except MrtreeError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = explain(error)
+        what = _path_and_name(spec.target)[0] or "the job"
+        raise MrtreeError(f"cannot load {what}: {cause.error}\n{cause.detail}".rstrip()) from None
+    if reading:
+        modules.gather(sources, spec.modules)
+    for name in () if plan.uses_model else _MODEL_OPTIONS:
+        if getattr(options, name) is not None:
+            raise UsageError(f"--{name.replace('_', '-')} is for model jobs, and this job calls no model")
+    return Loaded(spec, plan, dict(sources))
+
+
+def make_importable(spec: JobSpec, sources: modules.ModuleSources) -> None:
+    """Let the job file be imported, as it must be to read values of a class that it defines."""
+    if spec.kind == "file":
+        path = _path_and_name(spec.target)[0]
+        if JOB_MODULE not in sources:
+            with open(path, "rb") as file:
+                sources[JOB_MODULE] = path, file.read()
+        if (folder := os.path.dirname(os.path.realpath(path))) not in sys.path:
+            sys.path.insert(0, folder)
+        modules.Importer(sources).install()
+
+
+def _build(spec: JobSpec, options: Options, sources: modules.ModuleSources) -> Plan:
+    found: Any
+    match spec.kind:
+        case "shell":
+            from mrtree.shell import build as build_shell
+
+            return build_shell(spec.settings, options)
+        case "pipeline":
+            from mrtree.llm.pipeline import build as build_pipeline
+
+            return build_pipeline(spec.target, options)
+        case "pickle":
+            found = pickle.loads(spec.payload)
+            found = found if isinstance(found, Job) else found(options)
+        case "builtin":
+            found = import_module(f"mrtree.jobs.{spec.target}").job
+        case _:
+            found = _from_file(spec, sources)
+    if not isinstance(found, Job | Plan):
+        extras = {"options": options} if spec.kind == "builtin" else {}
+        found = call_with(found, spec.settings, extras, job_name(spec))
+    elif spec.settings:
+        raise UsageError(f"{job_name(spec)} has no parameters, so it takes no --set")
+    if isinstance(found, Job):
+        return compile_job(found, options)
+    if not isinstance(found, Plan):
+        raise MrtreeError(f"{job_name(spec)} must return a Job, not {type(found).__name__}")
+    return found
+
+
+def _from_file(spec: JobSpec, sources: modules.ModuleSources) -> Any:
+    path, name = _path_and_name(spec.target)
+    make_importable(spec, sources)
+    sys.modules.pop(JOB_MODULE, None)
+    names = vars(import_module(JOB_MODULE))
+    if name not in names:
+        others = [f"{path}:{other}" for other, value in names.items() if isinstance(value, Job)]
+        advice = (
+            f"Did you mean {' or '.join(others)}?"
+            if others
+            else f"Add: {name} = Job(mapper=..., reducer=...)"
+        )
+        raise MrtreeError(f"{path} defines no {name!r}. {advice}")
+    if not isinstance(names[name], Job) and not callable(names[name]):
+        kind = type(names[name]).__name__
+        raise MrtreeError(f"{name!r} in {path} must be a Job or a function that returns one, not {kind}")
+    return names[name]

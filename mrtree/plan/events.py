@@ -1,0 +1,134 @@
+"""What a run tells its views. The live tree, plain lines and JSON all come from these events.
+
+Text in an event is the user's own, unescaped: a view passes it through `mrtree.text.printable`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from mrtree.plan.tree import Shard
+
+JobState = Literal["running", "complete", "incomplete", "interrupted", "failed"]
+
+# "failed" is a shard that has ended with a failure in or below it that is not tolerated.
+ShardState = Literal["waiting", "mapping", "reducing", "done", "failed"]
+
+
+def shard_path(stage: int, path: str) -> str:
+    """The name of a shard in the whole job: `/3/12` in the first stage, `2:/3/12` in the second."""
+    return f"{stage + 1}:{path}" if stage else path
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A call that failed for good, or a record that could not be read."""
+
+    shard: str  # as `shard_path` spells it
+    input: str | None  # None when the call was a combiner's, a reducer's or a chained mapper's
+    line: int | None
+    error: str  # one line: "KeyError: 'date' (job.py:14)", "killed by SIGSEGV (3 tries)"
+    key: str | None = None  # the repr of the key, when there is no input
+    traceback: str = ""
+    tolerated: bool = False  # settled when the stage ends
+
+    @property
+    def place(self) -> str:
+        if self.input is None:
+            return f"key {self.key}" if self.key is not None else f"shard {self.shard}"
+        return self.input if self.line is None else f"{self.input}:{self.line}"
+
+
+@dataclass(frozen=True)
+class RunStarted:
+    id: str
+    stages: tuple[str, ...]  # their names
+    workers: int
+
+
+@dataclass(frozen=True)
+class Listed:
+    """The manifest is known. Until the first stage starts, its inputs are being looked at."""
+
+    inputs: int
+    hidden: int  # entries that a walk skipped
+
+
+@dataclass(frozen=True)
+class StageStarted:
+    stage: int
+    name: str
+    root: Shard
+    unit: str  # what `total` counts: "input", "range", "key", "pair" or "item"
+    total: int  # progress in items is scaled to this
+    bytes: int
+
+
+@dataclass(frozen=True)
+class ShardChanged:
+    """A shard starts as "waiting" with nothing done, and no event says so."""
+
+    stage: int
+    path: str  # within the stage's tree
+    state: ShardState
+    done: float  # of a leaf: its items that are finished or failed. Of others: the share that is merged
+    reused: float = 0.0  # the part of `done` that came from the store
+    failures: int = 0  # in this shard itself
+    seconds: float = 0.0  # of work in this shard itself
+
+
+@dataclass(frozen=True)
+class Working:
+    """What the workers are on just now. It replaces the last such event."""
+
+    stage: int
+    calls: Mapping[str, str]  # a leaf's path -> the input that it is mapping
+    ahead: Mapping[str, float]  # a leaf's path -> items that running tasks have passed, beyond `done`
+
+
+@dataclass(frozen=True)
+class Failed:
+    stage: int
+    path: str
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Counted:
+    """The job's own counters so far: tokens, calls reused, a streaming command's counters."""
+
+    counters: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class RunEnded:
+    """The last event, however the run ends. The result is written after it."""
+
+    id: str
+    state: JobState
+    inputs: int
+    reused: int  # inputs
+    failed: int  # inputs with a failure that is not tolerated
+    tolerated: int  # calls
+    rows: int | None  # of the result, if there is one
+    depth: int
+    seconds: float
+    held_up_by: str | None = None  # a sentence on the straggler or hot key, if there was one
+
+
+Event = RunStarted | Listed | StageStarted | ShardChanged | Working | Failed | Counted | Notice | RunEnded
+
+
+class View(Protocol):
+    def __call__(self, event: Event, /) -> None:
+        """Called from the coordinator's loop, so it must be quick.
+
+        While tasks run, a `Working` event comes about five times a second, and serves as the clock tick.
+        """

@@ -1,0 +1,58 @@
+"""Cutting a large merge into key ranges that can run side by side."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import pairwise
+from math import ceil
+from typing import NamedTuple
+
+from mrtree.blocks.codec import BlockRef, Run
+from mrtree.blocks.keys import Rank, rank
+
+# A range takes well under a second, so that little is lost with it, and does not depend on -j, so that a
+# stored one is found again.
+_ROWS = 400_000
+_BYTES = 8 << 20
+WIDEST = 80  # runs that are merged at once; each holds a block in memory
+
+
+class KeyRange(NamedTuple):
+    low: Rank | None
+    high: Rank | None
+    runs: tuple[Run, ...]  # only the blocks that can hold its keys
+
+
+def _cost(ref: BlockRef) -> float:
+    return max(ref.rows / _ROWS, ref.size / _BYTES)
+
+
+def sorted_runs(blocks: Run) -> list[Run]:
+    """A leaf's partial may be several runs, one after the other. A new one begins where the keys fall."""
+    falls = [at for at, (a, b) in enumerate(pairwise(blocks), 1) if rank(b.first) <= rank(a.last)]
+    return [blocks[start:stop] for start, stop in pairwise([0, *falls, len(blocks)])]
+
+
+def key_ranges(runs: Sequence[Run]) -> list[KeyRange]:
+    refs = [ref for run in runs for ref in run]
+    total = sum(map(_cost, refs))
+    if total <= 0.25:
+        return [KeyRange(None, None, tuple(runs))]
+    share = total / (2 * ceil(total / 2))
+    bounds: list[Rank] = []
+    filled = 0.0
+    for first, cost in sorted((rank(ref.first), _cost(ref)) for ref in refs):
+        if filled >= share * (len(bounds) + 1) and (not bounds or first > bounds[-1]):
+            bounds.append(first)
+        filled += cost
+    return [
+        KeyRange(low, high, tuple(filter(None, (within(run, low, high) for run in runs))))
+        for low, high in pairwise([None, *bounds, None])
+    ]
+
+
+def within(run: Run, low: Rank | None, high: Rank | None) -> Run:
+    start = bisect_left(run, low, key=lambda ref: rank(ref.last)) if low else 0
+    stop = bisect_left(run, high, key=lambda ref: rank(ref.first)) if high else len(run)
+    return run[start:stop]

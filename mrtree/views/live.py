@@ -1,0 +1,80 @@
+"""The live tree: frames drawn over one another at the foot of the terminal.
+
+A frame is one write, which overwrites lines and never blanks them first, so nothing flickers. Between frames
+the cursor is visible and below the tree: the terminal is in order even after `kill -9`. Rich's `Live` does
+neither.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TextIO
+
+from mrtree.plan import events
+from mrtree.text import printable_lines
+from mrtree.views import write
+from mrtree.views.frame import final_frame, live_frame
+from mrtree.views.lines import Line, encoded, plain, width_of
+from mrtree.views.progress import Progress
+
+_PAUSE = 0.15  # seconds between frames: a little under the run's tick, so that every tick draws
+# Hold the screen, hide the cursor and wrap no line, in case the terminal measures some character otherwise.
+_BEGIN, _END = "\x1b[?2026h\x1b[?25l", "\x1b[?25h\x1b[?2026l"
+_NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
+_ERASE_RIGHT, _ERASE_BELOW = "\x1b[K", "\x1b[J"
+
+
+def terminal_size(stream: TextIO) -> tuple[int, int]:
+    with suppress(OSError):
+        columns, lines = os.get_terminal_size(stream.fileno())
+        if columns and lines:
+            return columns, lines
+    return 80, 24
+
+
+class LiveView:
+    def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
+        self._stream, self._clock = stream, clock
+        self._progress = Progress(clock())
+        self._shown: Sequence[Line] = ()
+        self._next_frame = 0.0
+
+    def __call__(self, event: events.Event, /) -> None:
+        now = self._clock()
+        self._progress.apply(event, now)
+        match event:
+            case events.RunEnded():
+                self._draw(final_frame(self._progress, event, terminal_size(self._stream)[0] - 1), ())
+            case events.Notice():
+                self._redraw(now, [[(line, "yellow")] for line in printable_lines(event.text).split("\n")])
+            case events.RunStarted() | events.Listed() | events.StageStarted():
+                self._redraw(now)
+            case _ if now >= self._next_frame:
+                self._redraw(now)
+
+    def erase(self) -> None:
+        """Take away a frame that no `RunEnded` has replaced."""
+        if self._shown:
+            self._draw((), ())
+
+    def _redraw(self, now: float, above: Sequence[Line] = ()) -> None:
+        self._next_frame = now + _PAUSE
+        columns, lines = terminal_size(self._stream)
+        # Terminals disagree on what follows a write to the last column, and the cursor needs a line.
+        frame = live_frame(self._progress, now, columns - 1, lines - 1, len(self._shown))
+        self._draw(above, frame if self._progress.start else ())
+
+    def _draw(self, lasting: Sequence[Line], frame: Sequence[Line]) -> None:
+        """Replace the frame on the screen by lines that stay, and a new frame below them."""
+        columns = terminal_size(self._stream)[0]
+        # A terminal that was narrowed has wrapped the old lines.
+        rows = sum(max(-(-width_of([(plain(line), "")]) // columns), 1) for line in self._shown)
+        parts = [_BEGIN, f"\r\x1b[{rows}A" if rows else ""]
+        if lasting or rows > len(self._shown):
+            parts += [_ERASE_BELOW, *(encoded(line, self._stream) + "\n" for line in lasting)]
+        parts += [_NO_WRAP, *(encoded(line, self._stream) + _ERASE_RIGHT + "\n" for line in frame), _WRAP]
+        write(self._stream, "".join([*parts, _ERASE_BELOW, _END]))
+        self._shown = frame

@@ -1,0 +1,116 @@
+"""From an exception to the words of a failure. Only text leaves a worker: an exception may not pickle."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import signal
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+
+from mrtree.blocks.folds import Broken
+from mrtree.deps.modules import is_local, is_own
+from mrtree.errors import CallError, MrtreeError
+from mrtree.plan.tasks import Cause
+from mrtree.text import shorten
+from mrtree.worker import context
+
+_LONGEST_ERROR, _LONGEST_DETAIL = 500, 8000
+
+
+def blame(error: BaseException, detailed: bool = True) -> Cause:
+    """Like `explain`, but what is no fault of an input's is raised, and so stops the job."""
+    inline = context.session is not None and context.options().engine == "inline"
+    if isinstance(error, MrtreeError) or (inline and isinstance(error, KeyboardInterrupt)):
+        raise error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
+        raise MrtreeError(f"the disk is full: {error.strerror}{where}") from None
+    return explain(error, detailed)
+
+
+def broken(error: BaseException) -> Broken:
+    return Broken(*blame(error)[:2])
+
+
+def explain(error: BaseException, detailed: bool = True) -> Cause:
+    """The traceback has the user's frames, and none of mrtree's."""
+    if isinstance(error, CallError):
+        return Cause(
+            _one_line(str(error)), shorten(error.detail, _LONGEST_DETAIL), re.sub(r"\d+", "", str(error))
+        )
+    if type(error).__name__ == "BdbQuit":
+        return Cause("breakpoint() works only with --engine inline", sort="breakpoint")
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append((error.filename, error.lineno or 1))
+    frames = [frame for frame in frames if _is_users(frame[0])]
+    last = next((frame for frame in reversed(frames) if is_local(frame[0])), frames[-1] if frames else None)
+    where = f" ({os.path.basename(last[0])}:{last[1]})" if last else ""
+    name, message = type(error).__name__, _message(error)
+    text = f"{name}: {_one_line(message)}" if message else name
+    return Cause(text + where, _traceback(error) if frames and detailed else "", name + where)
+
+
+def _is_users(path: str) -> bool:
+    return not is_own(path) and not any(
+        part in path for part in ("importlib", "/concurrent/futures/", "/asyncio/")
+    )
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error.msg if isinstance(error, SyntaxError) else error)
+    except Exception:
+        return ""
+
+
+def _one_line(text: str) -> str:
+    return shorten(" ".join(text.splitlines()), _LONGEST_ERROR)
+
+
+def _traceback(error: BaseException) -> str:
+    described = traceback.TracebackException.from_exception(error)
+    for link in _chain(described):
+        link.stack[:] = [frame for frame in link.stack if _is_users(frame.filename)]
+    return shorten("".join(described.format()).rstrip(), _LONGEST_DETAIL)
+
+
+def _chain(first: traceback.TracebackException) -> Iterator[traceback.TracebackException]:
+    links = [first]
+    for link in links:
+        yield link
+        links += filter(None, (link.__cause__, link.__context__, *(link.exceptions or ())))
+
+
+def timed_out(seconds: float) -> Cause:
+    return Cause(f"timed out after {seconds:g}s", sort="timed out")
+
+
+def ended_with(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    with suppress(ValueError):
+        return f"killed by {signal.Signals(-code).name}"
+    return f"killed by signal {-code}"
+
+
+def users_stack(dump: str) -> str:
+    """Of what `faulthandler` wrote, the thread that crashed, without mrtree's frames."""
+    head, found, rest = dump.partition("Current thread")
+    if not found:
+        return dump.strip()
+    frames = [line for line in rest.split("\n\n")[0].splitlines()[1:] if not _is_machinery(line)]
+    return "\n".join([head.partition("\n")[0], "Stack (most recent call first):", *frames])
+
+
+def _is_machinery(line: str) -> bool:
+    path = line.partition('"')[2].partition('"')[0]
+    return (
+        not _is_users(path)
+        or path == "<string>"
+        or "/multiprocess/" in path
+        or path.endswith("/threading.py")
+    )

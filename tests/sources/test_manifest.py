@@ -1,0 +1,160 @@
+import gzip
+import os
+
+import pytest
+
+from mrtree.errors import MrtreeError
+from mrtree.options import Options
+from mrtree.sources.manifest import list_inputs
+
+ALL = ["d/a.txt", "d/b.md", "d/sub/c.txt", "d/z.txt"]
+
+
+@pytest.fixture(autouse=True)
+def folder(save, tmp_path, monkeypatch):
+    for name in [*ALL, "d/.secret", "d/.git/config"]:
+        save(name)
+    monkeypatch.chdir(tmp_path)
+
+
+def listing(*arguments, each="file", never=(), **options):
+    return list_inputs(arguments, Options.parse(options), each=each, never=[*map(os.path.abspath, never)])
+
+
+def names(*arguments, **options):
+    return listing(*arguments, **options).names
+
+
+def test_a_folder_is_walked_in_sorted_order_and_hidden_entries_are_counted():
+    assert (names("d"), listing("d").hidden) == (ALL, 2)
+    assert names("d", hidden=True) == ["d/.git/config", "d/.secret", *ALL]
+
+
+def test_order_is_kept_and_a_repeat_counts_once_however_it_is_spelled():
+    os.symlink("d", "link")
+    manifest = listing("d/z.txt", "./d/sub", "link", os.path.abspath("d"), "d/sub/../a.txt")
+    assert manifest.names == ["d/z.txt", "./d/sub/c.txt", "link/a.txt", "link/b.md"]
+    assert manifest.roots == [(0, "d/z.txt"), (1, "./d/sub"), (2, "link")]
+
+
+@pytest.mark.parametrize(
+    "arguments, options, expected",
+    [
+        (["d/*.txt"], {}, ["d/a.txt", "d/z.txt"]),
+        (["**/*.txt"], {}, ["d/a.txt", "d/sub/c.txt", "d/z.txt"]),
+        (["d/**"], {}, ALL),
+        (["d/[ab].*"], {}, ALL[:2]),
+        (["d/.s*"], {}, ["d/.secret"]),
+        (["d"], {"include": "*.md"}, ["d/b.md"]),
+        (["d"], {"include": "sub/*"}, ["d/sub/c.txt"]),
+        (["d"], {"exclude": ["sub", "z.*"]}, ALL[:2]),
+        (ALL, {"exclude": "sub/"}, ["d/a.txt", "d/b.md", "d/z.txt"]),
+    ],
+)
+def test_globs_and_filters(arguments, options, expected):
+    assert names(*arguments, **options) == expected
+
+
+def test_a_name_that_looks_like_a_glob_is_the_file_of_that_name(save):
+    save("d/[ab].txt")
+    assert names("d/[ab].txt") == ["d/[ab].txt"]
+
+
+def test_a_loop_of_links_and_a_pipe_do_not_stop_a_walk():
+    os.symlink("..", "d/sub/up")
+    os.mkfifo("d/pipe")
+    assert names("d") == ALL
+
+
+@pytest.mark.parametrize("arguments", [["d"], ["d/**/*"], ALL])
+def test_the_output_and_the_store_are_never_inputs(arguments):
+    assert names(*arguments, never=["d/z.txt", "d/sub"]) == ALL[:2]
+
+
+def test_a_growing_list_of_files_has_the_same_source():
+    assert listing("d/a.txt").sources == listing("d/a.txt", "d/z.txt").sources == (os.path.abspath("d"),)
+
+
+@pytest.mark.parametrize(
+    "arguments, options, message",
+    [
+        ([], {}, "no inputs; name files"),
+        (["nowhere"], {}, "cannot read the input nowhere"),
+        (["d/*.pdf"], {}, "nothing matches"),
+        (["d"], {"include": "*.pdf"}, "pass --allow-empty"),
+        ([], {"manifest": "nowhere"}, "cannot read the manifest nowhere"),
+    ],
+)
+def test_no_input_is_an_error(arguments, options, message):
+    with pytest.raises(MrtreeError, match=message):
+        listing(*arguments, **options)
+
+
+def test_no_input_may_be_allowed():
+    assert names("d/*.pdf", allow_empty=True) == []
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("m.txt", "d/a.txt\nd/b.md"),
+        ("m.txt", "\ufeffd/a.txt\r\n\r\n  \r\nd/b.md\r\n"),
+        ("m.txt", "d/a.txt\rd/b.md\r"),
+        ("m.txt", '"d\\a.txt"\n  d/b.md \n'),
+        ("m.txt", "d/a.txt\r\nd/b.md\r\n".encode("utf-16")),
+        ("m.txt", "path\nd/a.txt\nd/b.md\n"),
+        ("m.txt.gz", gzip.compress(b"d/a.txt\nd/b.md\n", mtime=0)),
+        ("m.csv", "d/a.txt\nd/b.md\n"),
+        ("m.csv", 'id,path\n"1,\n1",d/a.txt\n,\n2,"d/b.md"\n'),
+        ("m.csv", "sep=;\nFiles;\n\n Path ;n\nd/a.txt;1,5\nd/b.md;2\n"),
+        ("m.tsv", "n\tPATH\n1\td/a.txt\n2\td/b.md\n"),
+        ("m.json", '[\n "d/a.txt",\n {"Path": "d/b.md"}\n]'),
+        ("m", '{"path": "d/a.txt"}\n{"path": "d/b.md"}\n'),
+    ],
+)
+def test_a_manifest_as_people_save_it(save, name, content):
+    save(name, content)
+    assert names(manifest=name) == ALL[:2]
+
+
+@pytest.mark.parametrize(
+    "name, content, options, message",
+    [
+        ("m.csv", "id,file\n1,d/a.txt\n", {}, "no path column"),
+        ("m.csv", "path,n\nd/a,b.txt,1\n", {}, "line 2: more cells"),
+        ("m.csv", "path,path\na,b\n", {}, "exactly one column"),
+        ("m.json", '["d/a.txt", 7]', {}, "entry 2"),
+        ("m.json", '["d/a.txt", ', {}, "broken JSON"),
+        ("m.txt", "d/a.txt\0", {}, "pass -0"),
+        ("m.txt", "d/a.txt\n", {"null": True}, "leave out -0"),
+    ],
+)
+def test_a_bad_manifest_is_refused_with_the_cause(save, name, content, options, message):
+    save(name, content)
+    with pytest.raises(MrtreeError, match=message):
+        listing(manifest=name, **options)
+
+
+def test_awkward_names_survive_a_nul_separated_manifest(save):
+    awkward = [" a ", "b\nc", '"q"', "-rf", "$(x)", "\x1b[31m", os.fsdecode(b"caf\xe9")]
+    save("m", b"\0".join(map(os.fsencode, [*awkward, "-"])))
+    assert names(manifest="m", null=True) == [*awkward, "./-"]
+
+
+def test_relative_paths_start_where_the_files_are(save):
+    save("d/here", "d/a.txt\nd/gone\n")
+    save("d/beside", "a.txt\ngone\n")
+    assert names(manifest="d/here") == names(manifest="d/beside") == ["d/a.txt", "d/gone"]
+
+
+def test_paths_found_in_both_places_need_a_root(save):
+    save("a.txt")
+    save("d/m", "a.txt\n")
+    with pytest.raises(MrtreeError, match="--root"):
+        listing(manifest="d/m")
+    assert names(manifest="d/m", root="d") == ["d/a.txt"]
+
+
+def test_values_are_the_lines_themselves(save):
+    save("m", "\ufeffhttp://a/?q=1,2\r\n\r\npath\r\n7\r\n")
+    assert names("7", manifest="m", each="value") == ["7", "http://a/?q=1,2", "path"]
