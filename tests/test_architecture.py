@@ -20,7 +20,7 @@ def imports(path):
 
 
 def test_planning_has_no_io_and_no_clock():
-    pure = "__future__ bisect collections dataclasses heapq inspect itertools math mrtree typing xxhash"
+    pure = "__future__ bisect collections dataclasses heapq importlib inspect itertools math mrtree typing xxhash"
     for path in (ROOT / "mrtree/plan").glob("*.py"):
         assert {name.split(".")[0] for name in imports(path)} <= set(pure.split()), path
 

@@ -16,10 +16,10 @@ from importlib.util import resolve_name, spec_from_file_location
 from types import ModuleType
 from typing import Any
 
+from mrtree.plan.stage import ModuleSources
+
 _OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
-
-ModuleSources = dict[str, tuple[str, bytes]]  # module name -> (path, bytes)
 
 
 def is_local(path: str) -> bool:

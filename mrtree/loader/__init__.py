@@ -16,18 +16,14 @@ from mrtree.errors import MrtreeError, UsageError
 from mrtree.job import Job, compile_job
 from mrtree.loader.parameters import call_with
 from mrtree.options import Options
-from mrtree.plan.stage import JobSpec, Plan
+from mrtree.plan.stage import JobSpec, LoadedJob, ModuleSources, Plan
 from mrtree.worker.errors import explain
 
 JOB_MODULE = "mrtree_job"  # stored values name their classes by it, so it must not change
 _MODEL_OPTIONS = ("model", "api_base", "context_tokens", "token_budget")
 
 
-@dataclass(frozen=True)
-class Loaded:
-    spec: JobSpec
-    plan: Plan
-    sources: modules.ModuleSources = field(default_factory=dict)
+Loaded = LoadedJob
 
 
 def spec_for(job: str, settings: Mapping[str, str]) -> JobSpec:
@@ -64,7 +60,7 @@ def job_folder(spec: JobSpec) -> str | None:
     return os.path.dirname(_path_and_name(spec.target)[0]) if spec.kind in ("file", "pipeline") else None
 
 
-def load(spec: JobSpec, options: Options, sources: modules.ModuleSources | None = None) -> Loaded:
+def load(spec: JobSpec, options: Options, sources: ModuleSources | None = None) -> Loaded:
     """A worker passes the `sources` that the coordinator read."""
     reading = sources is None
     sources = sources or {}
@@ -82,6 +78,10 @@ def load(spec: JobSpec, options: Options, sources: modules.ModuleSources | None 
         cause = explain(error)
         what = _path_and_name(spec.target)[0] or "the job"
         raise MrtreeError(f"cannot load {what}: {cause.error}\n{cause.detail}".rstrip()) from None
+    if options.split_size and plan.stages[0].each in ("file", "value", "object"):
+        raise UsageError(
+            f"--split-size is for lines, records and chunks; this job maps each {plan.stages[0].each}"
+        )
     if reading:
         modules.gather(sources, spec.modules)
     for name in () if plan.uses_model else _MODEL_OPTIONS:
@@ -90,7 +90,7 @@ def load(spec: JobSpec, options: Options, sources: modules.ModuleSources | None 
     return Loaded(spec, plan, dict(sources))
 
 
-def make_importable(spec: JobSpec, sources: modules.ModuleSources) -> None:
+def make_importable(spec: JobSpec, sources: ModuleSources) -> None:
     """Let the job file be imported, as it must be to read values of a class that it defines."""
     if spec.kind == "file":
         path = _path_and_name(spec.target)[0]
@@ -102,7 +102,7 @@ def make_importable(spec: JobSpec, sources: modules.ModuleSources) -> None:
         modules.Importer(sources).install()
 
 
-def _build(spec: JobSpec, options: Options, sources: modules.ModuleSources) -> Plan:
+def _build(spec: JobSpec, options: Options, sources: ModuleSources) -> Plan:
     found: Any
     match spec.kind:
         case "shell":
@@ -132,7 +132,7 @@ def _build(spec: JobSpec, options: Options, sources: modules.ModuleSources) -> P
     return found
 
 
-def _from_file(spec: JobSpec, sources: modules.ModuleSources) -> Any:
+def _from_file(spec: JobSpec, sources: ModuleSources) -> Any:
     path, name = _path_and_name(spec.target)
     make_importable(spec, sources)
     sys.modules.pop(JOB_MODULE, None)

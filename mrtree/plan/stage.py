@@ -1,25 +1,25 @@
-"""What every kind of job compiles to: a chain of stages.
+"""The plain data that describes a job: its spec, and the plan of stages that a loader makes from it.
 
 A stage has a source (`each`), a function, and an order: by key if it has a `reducer`, else that of its
-input. The first stage reads the manifest, and each later one the result of the stage before it.
+input. The first stage reads the inputs, and each later one reads the result of the stage before it.
 """
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field, fields, replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from mrtree import text
-from mrtree.errors import UsageError
 
 if TYPE_CHECKING:
     from mrtree.blocks.folds import Fold
     from mrtree.options import Options
-    from mrtree.reducers import Reducer
 
-LookUp = Callable[[bytes], bytes | None]  # what a call gave to `services.remember`
+LookUp = Callable[[bytes], bytes | None]  # returns what a call stored with `context.keep`
+ModuleSources = dict[str, tuple[str, bytes]]  # a local module's name -> its path and its source code
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -29,15 +29,48 @@ def is_async(function: Callable[..., Any]) -> bool:
     )
 
 
+class Dependency(Protocol):
+    """Something other than an input that results depend on. `mrtree.deps` has the implementations."""
+
+    @property
+    def label(self) -> str:
+        """How --dry-run and `resume` name it, such as "the variable TZ"."""
+
+    def digest(self) -> bytes: ...
+
+
+class HasFold(Protocol):
+    """A reducer, as far as a stage needs to know it."""
+
+    _fold: Fold
+
+
 @dataclass(frozen=True)
 class Reading:
-    encoding: str | None = None  # None is UTF-8, with or without a BOM
+    """The settings that say how to read an input. None and () leave a choice to the reader."""
+
+    encoding: str | None = None  # None is UTF-8, with or without a byte order mark
     delimiter: str | None = None
+    header: bool | None = None
+    names: tuple[str, ...] = ()
+    quote: str | None = None
+    escape: str | None = None
+    comment: str | None = None
+    skip: int | None = None
+    columns: tuple[str, ...] = ()
+    sheet: str | None = None
+    rows: int | None = None  # of an Arrow batch
+
+    def given(self, source: object) -> Reading:
+        """Return these settings with those that a `Job` or `Options` sets."""
+        found = ((it.name, getattr(source, it.name, None)) for it in fields(self))
+        chosen: dict[str, Any] = {name: value for name, value in found if value not in (None, ())}
+        return replace(self, **chosen)
 
 
 @dataclass(frozen=True)
 class Policy:
-    """How a stage's calls are made. No fingerprint depends on it."""
+    """How a stage's calls are made: retries, limits and tolerance. No cache key depends on it."""
 
     retries: int = 0
     timeout: float | None = None
@@ -45,22 +78,24 @@ class Policy:
     rate: float | None = None  # calls a second
     tolerate: text.Tolerance = field(default_factory=text.Tolerance)
 
-    def given(self, fields: Any) -> Policy:
-        """This policy, with whatever a `Job` or `Options` sets."""
+    def given(self, source: Any) -> Policy:
+        """Return this policy with whatever a `Job` or `Options` sets."""
         return Policy(
-            self.retries if fields.retries is None else fields.retries,
-            fields.timeout or self.timeout,
-            fields.concurrency or self.concurrency,
-            self.rate if fields.rate is None else text.parse_rate(fields.rate),
-            self.tolerate if fields.tolerate is None else text.parse_tolerance(fields.tolerate),
+            self.retries if source.retries is None else source.retries,
+            source.timeout or self.timeout,
+            source.concurrency or self.concurrency,
+            self.rate if source.rate is None else text.parse_rate(source.rate),
+            self.tolerate if source.tolerate is None else text.parse_tolerance(source.tolerate),
         )
 
 
 @dataclass(frozen=True)
 class Stage:
-    """`function` returns or yields pairs. What it is called with depends on `each`:
+    """One pass over the data: a function that gives pairs, and what is done with them.
 
-    file, line, record, chunk, value   one argument, read from the manifest's inputs
+    `each` says what the function is called with:
+
+    file, line, record, chunk, arrow, value   one argument, read from the inputs
     object   one of the objects that a library call was given
     pair     `(key, value)`, a row of the stage before
     group    the same, where that stage has `reducers.collect`. The values come as a list or, if they are
@@ -71,21 +106,31 @@ class Stage:
     name: str
     each: str
     function: Callable[..., Any]
-    reducer: Reducer[Any, Any, Any] | None = None
+    reducer: HasFold | None = None
     policy: Policy = field(default_factory=Policy)
     reading: Reading = field(default_factory=Reading)
     setup: Callable[..., Any] | None = None
     shared: Callable[[], Any] | None = None
-    # What stands in for the program's source code in the fingerprints of `function`'s results, and in
-    # those of `reducer`'s. None means the source code itself.
+    # These replace the plan's code in the cache keys of `function`'s results and of `reducer`'s.
+    # None means that the code itself counts.
     map_version: str | None = None
     reduce_version: str | None = None
+    dependencies: tuple[Dependency, ...] = ()  # of `function`'s results, beside the plan's
+    reduce_dependencies: tuple[Dependency, ...] = ()
     adds_depth: bool = True  # False where the stage only finishes the one before it, as a reducer does
     costly: bool = False  # store every call by itself, however quick it was
-    numbered: bool = False  # results depend on the item's number, so that is in its fingerprint
+    numbered: bool = False  # results depend on the item's number, so that is in its cache key
     redo: Callable[[str, int, LookUp], bool] | None = None  # must this (name, number) be mapped again?
     leaf_size: int | None = None  # in place of the default
     keeps: tuple[str, ...] = ()  # fields of `policy` that no option overrides
+    batch: int | None = None  # the function gets a list of up to so many arguments
+    records: bool = False  # the function gives records, not pairs
+    # A quick way to map a whole `formats.Batch`. It returns keys, the fold's state for each and the number
+    # of calls that they stand for, or None to leave the batch to `function`.
+    bulk: Callable[[Any], Any] | None = None
+    # What writes each input's rows to a file of its own. Then each leaf is one whole input, and its merge
+    # task writes the file and stores no rows.
+    writer: Any = None
 
     @property
     def fold(self) -> Fold | None:
@@ -100,51 +145,63 @@ class Stage:
 # How the rows of a result are written. "pairs": key and value. "records": the values alone, each a dict.
 # "raw": the values joined, each a `str`, `bytes` or `blocks.held.Blob`.
 Shape = Literal["pairs", "records", "raw"]
+Rows = Iterator[tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A job as the engine runs it: stages, their dependencies, and the files that it writes."""
+
     stages: tuple[Stage, ...]
     shape: Shape = "pairs"
     key_names: tuple[str, ...] = ()
     max_workers: int | None = None
-    depends: tuple[str, ...] = ()  # files and folders whose content is in every fingerprint
+    depends: tuple[str, ...] = ()  # files and folders whose content is in every cache key
     env: tuple[str, ...] = ()
-    inputs: tuple[str, ...] = ()  # of a program that names its own
+    inputs: tuple[str, ...] = ()  # of a job that names its own
     output: str | None = None  # likewise; -o wins
+    members: bool = False  # each file in an archive is an input
     notices: tuple[str, ...] = ()
     uses_model: bool = False  # else the model options are refused
     # Raises if the run could only fail, as without an API key. Called once, before any work.
     check: Callable[[], None] | None = None
-    # From the names of a manifest, the places of those that are the job's own outputs, and so no inputs.
+    # From all the inputs' names, the places of those that are the job's own outputs, and so no inputs.
     own_outputs: Callable[[Sequence[str]], set[int]] | None = None
     # Lines for --dry-run, from the arguments that the first stage would be called with.
     estimate: Callable[[Iterator[Any]], Iterable[str]] | None = None
     # The depth to report in place of the trees', from the rows of the result.
-    depth: Callable[[Iterator[tuple[Any, Any]]], int] | None = None
+    depth: Callable[[Rows], int] | None = None
+    # Notices for the user, from the rows of the result.
+    review: Callable[[Rows], Iterable[str]] | None = None
+    # The loader fills in the rest.
+    name: str = "job"  # the start of the job's id
+    code: tuple[Dependency, ...] = ()  # what a stage's `map_version` and `reduce_version` replace
+    dependencies: tuple[Dependency, ...] = ()  # of every stage
+    required_paths: tuple[str, ...] = ()  # that every worker must see
 
     def given(self, options: Options) -> Plan:
-        """This program, with the options that override its own settings."""
+        """Return this plan with the options that override its own settings."""
 
         def overridden(stage: Stage) -> Stage:
             kept: dict[str, Any] = dict.fromkeys(stage.keeps)
             return replace(stage, policy=stage.policy.given(replace(options, **kept)))
 
         first, *rest = map(overridden, self.stages)
-        reading = Reading(
-            options.encoding or first.reading.encoding, options.delimiter or first.reading.delimiter
-        )
-        first = replace(first, each=options.each or first.each, reading=reading)
-        if options.split_size and first.each not in ("line", "record", "chunk"):
-            raise UsageError(
-                f"--split-size is for lines, records and chunks; this job maps each {first.each}"
-            )
+        first = replace(first, each=options.each or first.each, reading=first.reading.given(options))
         return replace(self, stages=(first, *rest), depends=self.depends + options.depends)
+
+
+class LoadedJob(NamedTuple):
+    """A job's plan, with the spec and the local modules that it was made from."""
+
+    spec: JobSpec
+    plan: Plan
+    sources: ModuleSources
 
 
 @dataclass(frozen=True)
 class JobSpec:
-    """How to build a program. Every process builds its own, so no function ever crosses a pipe.
+    """What a loader needs to build a job's plan. Every process builds its own, so no function is sent.
 
     kind       target                                   settings
     file       an absolute path, or path:name           the --set values
@@ -153,8 +210,8 @@ class JobSpec:
     shell                                               map, map_output, combine, reduce, merge
     pickle     a name for the job
 
-    A pickle's `payload` is a `Job`, or a function from `Options` to a `Program`. It may refer to `modules`,
-    and `version` stands for it in fingerprints.
+    A pickle's `payload` is a `Job`, or a function from `Options` to a `Plan`. It may refer to `modules`,
+    and `version` stands for it in cache keys. Only the loader looks at `kind`.
     """
 
     kind: str
@@ -163,3 +220,19 @@ class JobSpec:
     payload: bytes = b""
     modules: tuple[str, ...] = ()
     version: bytes = b""
+    loader: str = "mrtree.loader:load"
+    class_loader: str = "mrtree.loader:make_importable"
+
+    def load(self, options: Options, sources: ModuleSources | None = None) -> LoadedJob:
+        """Build the plan. A worker passes the `sources` that the coordinator read."""
+        loaded: LoadedJob = _function(self.loader)(self, options, sources)
+        return loaded
+
+    def allow_its_classes(self) -> None:
+        """Let the job file be imported, as it must be to read stored values of a class that it defines."""
+        _function(self.class_loader)(self, {})
+
+
+def _function(name: str) -> Any:
+    module, _, function = name.partition(":")
+    return getattr(import_module(module), function)

@@ -73,7 +73,7 @@ def prepare(loaded: Loaded, inputs: Sequence[str], options: Options) -> Prepared
             notice = (
                 f"--map-output names {files} among the inputs, such as {first}: replaced, and not mapped."
             )
-            loaded = replace(loaded, plan=replace(plan, notices=(*plan.notices, notice)))
+            loaded = loaded._replace(plan=replace(plan, notices=(*plan.notices, notice)))
         manifest = _without(manifest, dropped)
     if limit := options.limit:
         roots = [root for root in manifest.roots if root[0] < limit]

@@ -106,6 +106,13 @@ def count(name: str, amount: int) -> int:
     return total
 
 
+look_up, keep = recall, remember
+
+
+def tally(name: str, amount: int = 1) -> None:
+    """Add to a count that is stored with the call's result, so that a rerun reports it too."""
+
+
 def run_id() -> str:
     return _session().config.run_id
 

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from mrtree.blocks.codec import Run
-    from mrtree.deps.modules import ModuleSources
     from mrtree.options import Options
     from mrtree.plan.limits import Request
-    from mrtree.plan.stage import JobSpec
+    from mrtree.plan.stage import JobSpec, ModuleSources
     from mrtree.plan.tasks import Checkpoint, Death, Map, Merge, TaskFailure
     from mrtree.sources.items import Items
 
