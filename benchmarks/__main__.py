@@ -3,30 +3,39 @@
 import argparse
 import json
 import os
+import pkgutil
 import platform
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 from benchmarks.chart import chart
 from benchmarks.data import Data
-from benchmarks.limits import LIMITS
 from benchmarks.measure import Bench, Invalid
-from benchmarks.models import MODELS
-from benchmarks.races import RACES, Skipped
+from benchmarks.races import Skipped
 from benchmarks.results import Result
 
-WORKLOADS = RACES | LIMITS | MODELS
-GROUPS = {"races": list(RACES), "limits": list(LIMITS), "models": list(MODELS)}
+
+def find_workloads() -> dict[str, dict[str, Callable[[Bench], Result]]]:
+    """Return the `WORKLOADS` of each module in this package, under the module's name, which is a group."""
+    names = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = {name: import_module(f"benchmarks.{name}") for name in names if not name.startswith("_")}
+    return {name: module.WORKLOADS for name, module in modules.items() if hasattr(module, "WORKLOADS")}
+
+
+GROUPS = find_workloads()
+WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}
 
 
 def parse() -> argparse.Namespace:
     groups = " ".join(f"{group}: {', '.join(names)}." for group, names in GROUPS.items())
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"one or a group; default: races. {groups}")
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"one, a group or all; default: races. {groups}")
     add("-j", "--workers", type=int, default=2, metavar="N", help="for mrtree and peers alike; default: 2")
     add("--rounds", type=int, default=3, metavar="N", help="timed rounds; default: 3")
     add("--scale", type=float, default=1.0, metavar="X", help="of the data that is made; default: 1")
@@ -38,7 +47,7 @@ def parse() -> argparse.Namespace:
     add("--chart", type=Path, metavar="FILE", help="draw the races as SVG")
     args = parser.parse_args()
     asked = args.workloads or ([] if args.load else ["races"])
-    args.workloads = [name for group in asked for name in GROUPS.get(group, [group])]
+    args.workloads = [name for group in asked for name in (GROUPS | {"all": WORKLOADS}).get(group, [group])]
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
         parser.error(f"no workload is called {unknown[0]}. {groups}")
     if min(args.workers, args.rounds, args.scale) <= 0:

@@ -164,7 +164,7 @@ def start_up(bench: Bench) -> Result:
     return Result("mrtree --help", figures=[Figure("time", median(seconds), "s", 0.4)])
 
 
-LIMITS: dict[str, Callable[[Bench], Result]] = {
+WORKLOADS: dict[str, Callable[[Bench], Result]] = {
     "keys": keys,
     "one-call": one_call,
     "slow-first": slow_first,

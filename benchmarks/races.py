@@ -231,7 +231,7 @@ def rerun(bench: Bench) -> Result:
     return Result(f"Word count of {_files(docs)} again, with one new file", entries)
 
 
-RACES: dict[str, Callable[[Bench], Result]] = {
+WORKLOADS: dict[str, Callable[[Bench], Result]] = {
     "wordcount": wordcount,
     "tiny": tiny,
     "table": table,
