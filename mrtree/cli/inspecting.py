@@ -48,7 +48,7 @@ def status(
             print_lines(status.job_lines(job, page_width()))
 
 
-@takes("output", "format", "top", "allow_incomplete", "state_dir")
+@takes("output", "format", "top", "shard_size", "raw_cells", "allow_incomplete", "state_dir")
 def result(id: JobId, **given: Any) -> None:
     """Write a job's stored answer again, in any format."""
     from mrtree.options import Options

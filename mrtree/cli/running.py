@@ -52,7 +52,8 @@ def run(
     given = typed(given)
     words = [*([] if job is None else [job]), *(inputs or ())]
     with _view(progress, quiet, given.get("engine")) as view:
-        commands = {name: given.pop(name) for name in _SHELL if name in given}
+        is_shell = any(name in given for name in _SHELL if name != "map_output")
+        commands = {name: given.pop(name) for name in _SHELL if name in given and is_shell}
         spec = partial(_spec, words, commands, _settings(given.pop("set", ())))
         options = Options.parse(given)
         if dry_run:
@@ -84,6 +85,7 @@ def _preview(spec: "JobSpec", inputs: list[str], options: "Options") -> None:
 @takes(
     *("output", "format", "top", "allow_incomplete", "retries", "timeout", "memory", "tolerate"),
     *("workers", "concurrency", "rate", "engine", "address", "keep_done", "api_base", "token_budget"),
+    *("shard_size", "raw_cells", "price", "budget"),
     *("progress", "quiet", "state_dir"),
 )
 def resume(id: JobId, *, keep_done: bool, progress: str | None, quiet: bool, **given: Any) -> None:
@@ -101,7 +103,8 @@ def resume(id: JobId, *, keep_done: bool, progress: str | None, quiet: bool, **g
 
 @takes(
     *("set", "each", "encoding", "delimiter", "manifest", "null", "root", "include", "exclude", "hidden"),
-    "limit",
+    *("limit", "members", "batch", "header", "no_header", "names", "quote", "escape", "comment", "skip"),
+    *("columns", "sheet"),
 )
 def check(
     job: Annotated[str, typer.Argument(metavar="JOB", help="job.py, job.py:name, or a built-in job.")],
