@@ -1,4 +1,4 @@
-"""`Job`: what a user writes, and how it compiles to stages."""
+"""The `Job` class that a user writes, and its compilation to a plan of stages."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from itertools import chain
 from types import GeneratorType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-from mrtree import options, reducers
+from mrtree import deps, options, reducers
 from mrtree.blocks.folds import Combining
 from mrtree.errors import UsageError
 from mrtree.plan.stage import Plan, Policy, Reading, Stage, is_async
@@ -22,24 +23,44 @@ K2 = TypeVar("K2")
 R2 = TypeVar("R2")
 
 Pairs = Mapping[K, Any] | Iterable[tuple[K, Any]] | None
-Mapper = Callable[..., Pairs[K] | Awaitable[Pairs[K]] | AsyncIterable[tuple[K, Any]]]
 
+
+class _Table(Protocol):
+    """An Arrow, pandas or polars table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+_Dicts = Iterable[Mapping[str, Any]]
+Records = _Dicts | _Table | Awaitable[_Dicts | _Table] | AsyncIterable[Mapping[str, Any]]
+Mapper = Callable[..., Pairs[K] | Awaitable[Pairs[K]] | AsyncIterable[tuple[K, Any]] | Records]
+
+_READING = "encoding delimiter members columns sheet header names quote escape comment skip"
 _CHECKED = (
-    "each retries timeout concurrency rate tolerate max_workers encoding delimiter key_names depends env"
+    f"each batch retries timeout concurrency rate tolerate max_workers key_names depends env {_READING}"
 )
-# Of one value, these give that value or a list of it. The others would count or average a combiner's result.
+# The hash of a pickled job is the cache key of a named library call. These fields came after version 0.1, so
+# they are pickled only when they are set, and a job that does not use them keeps its stored results.
+_PICKLED_IF_SET = "emits batch members columns sheet header names quote escape comment skip"
+# The reducers that may follow a combiner. The others would count or average the combiner's single result.
 _AFTER_COMBINER = ("sum", "min", "max", "first", "last", "collect", "Reducer(...)")
 
 
 @dataclass(frozen=True)
 class Job(Generic[K, R]):
-    """A mapper, and what is done with its pairs. `K` is the type of the keys, and `R` that of the results."""
+    """A mapper, how its inputs are read, and what is done with the pairs or records that it gives.
+
+    `K` is the type of the keys, and `R` that of the results.
+    """
 
     mapper: Mapper[K]
     reducer: Callable[[Any, Any], R] | None = None
     combiner: Callable[[Any, Any], Any] | None = None
     _: KW_ONLY
     each: str = "file"
+    emits: str = "pairs"
+    batch: int | None = None
     setup: Callable[..., Any] | None = None
     shared: Callable[[], Any] | None = None
     retries: int = 0
@@ -50,6 +71,15 @@ class Job(Generic[K, R]):
     max_workers: int | None = None
     encoding: str | None = None
     delimiter: str | None = None
+    members: bool = False
+    columns: Sequence[str] = ()
+    sheet: str | None = None
+    header: bool | None = None
+    names: Sequence[str] = ()
+    quote: str | None = None
+    escape: str | None = None
+    comment: str | None = None
+    skip: int | None = None
     key_names: Sequence[str] = ()
     depends: Sequence[str | os.PathLike[str]] = ()
     env: Sequence[str] = ()
@@ -75,26 +105,42 @@ class Job(Generic[K, R]):
             raise UsageError(
                 f"after a combiner, {self.reducer!r} would see one value; leave the combiner out"
             )
+        if self.emits not in ("pairs", "records"):
+            raise UsageError(f'emits must be "pairs" or "records", not {self.emits!r}')
+        if self.emits == "records" and (self.reducer or self.combiner or self.key_names):
+            raise UsageError(
+                'records have no keys, so emits="records" takes no reducer, combiner or key_names. '
+                "To reduce them, add a job that gives pairs with .then(...)"
+            )
         for name in _CHECKED.split():
-            if (value := getattr(self, name)) is not None:
+            if (value := getattr(self, name)) is not None and not (type(value) is tuple and not value):
                 object.__setattr__(self, name, options.parse(name, value))
 
+    def __getstate__(self) -> dict[str, Any]:
+        unset = [name for name in _PICKLED_IF_SET.split() if not self._sets(name)]
+        return {name: value for name, value in vars(self).items() if name not in unset}
+
+    def _sets(self, name: str) -> bool:
+        return bool(getattr(self, name) != getattr(Job, name))
+
     def then(self, other: Job[K2, R2]) -> Job[K2, R2]:
-        """A job that calls `other`'s mapper with each `(key, value)` of this one."""
+        """Return a job that calls `other`'s mapper with each key and value, or each record, of this one."""
         if not isinstance(other, Job):
             raise UsageError(f"then takes a Job, not {other!r}")
         head = (*other._before, other)[0]
-        if head.each != "file" or head.encoding or head.delimiter:
+        if given := [name for name in ("each", *_READING.split()) if head._sets(name)]:
             raise UsageError(
-                "a chained job reads the pairs before it; it takes no each, encoding or delimiter"
+                f"a chained job reads the {self.emits} before it; it takes no {' or '.join(given)}"
             )
         return replace(other, _before=(*self._before, replace(self, _before=()), *other._before))
 
 
 def compile_job(job: Job[Any, Any], given: options.Options, each: str | None = None) -> Plan:
-    """`each` replaces the first job's own."""
+    """Turn a job, or a chain of them, into a plan. `each` replaces the first job's own."""
     jobs = (*job._before, job)
-    sources = [each or given.each or jobs[0].each] + ["pair"] * len(job._before)
+    sources = [each or given.each or jobs[0].each]
+    sources += ["object" if it.emits == "records" else "pair" for it in job._before]
+    batches = [getattr(given, "batch", None) or jobs[0].batch, *(it.batch for it in jobs[1:])]
     models: list[Any] = [it.reducer for it in jobs if getattr(it.reducer, "uses_model", False)]
 
     def check() -> None:
@@ -102,9 +148,9 @@ def compile_job(job: Job[Any, Any], given: options.Options, each: str | None = N
             model.check(given)
 
     return Plan(
-        stages=tuple(
-            stage for it, source in zip(jobs, sources, strict=True) for stage in _stages(it, source)
-        ),
+        stages=tuple(chain.from_iterable(map(_stages, jobs, sources, batches))),
+        shape="records" if job.emits == "records" else "pairs",
+        members=jobs[0].members,
         key_names=tuple(job.key_names),
         max_workers=min((it.max_workers for it in jobs if it.max_workers), default=None),
         depends=tuple(os.fspath(path) for it in jobs for path in it.depends),
@@ -114,9 +160,13 @@ def compile_job(job: Job[Any, Any], given: options.Options, each: str | None = N
     )
 
 
-def _stages(job: Job[Any, Any], each: str) -> list[Stage]:
+def _stages(job: Job[Any, Any], each: str, batch: int | None) -> list[Stage]:
+    """Return a job's map stage, and a reduce stage if its reducer is a plain function."""
     policy = Policy().given(job)
     tree = _tree_reducer(job)
+    # An Arrow batch is a single argument, which its reader cuts to size.
+    batch, arrow_rows = (None, batch) if each == "arrow" else (batch, None)
+    revision = getattr(tree._fold, "revision", 1) if tree else 1
     stages = [
         Stage(
             "map",
@@ -124,11 +174,14 @@ def _stages(job: Job[Any, Any], each: str) -> list[Stage]:
             job.mapper,
             tree,
             policy,
-            Reading(job.encoding, job.delimiter),
+            Reading(rows=arrow_rows).given(job),
             job.setup,
             job.shared,
             map_version=None if job.map_version is None else str(job.map_version),
             reduce_version="" if tree is None else None if tree._fold.runs_user_code else repr(tree),
+            reduce_dependencies=(deps.Revision(repr(tree), revision),) if revision > 1 else (),
+            batch=batch,
+            records=job.emits == "records",
         )
     ]
     if job.reducer and not isinstance(job.reducer, Reducer):
@@ -143,6 +196,7 @@ def _stages(job: Job[Any, Any], each: str) -> list[Stage]:
 
 
 def _tree_reducer(job: Job[Any, Any]) -> Reducer[Any, Any, Any] | None:
+    """Return the reducer that merges the map stage's partials, or None if the job only maps."""
     last = job.reducer if isinstance(job.reducer, Reducer) else None
     if job.combiner is None:
         return last or (reducers.collect if job.reducer else None)
