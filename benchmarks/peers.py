@@ -95,7 +95,7 @@ def index(paths):
 
 
 # How a workload is cut, what is done with a batch, and what a key's total starts as.
-WORKLOADS = {
+JOBS = {
     "wordcount": (file_batches, wordcount, int),
     "tiny": (file_batches, tiny, int),
     "table": (line_batches, table, float),
@@ -135,7 +135,7 @@ def duckdb(path, workers):
 def answer(peer, workload, workers, inputs):
     if peer == "duckdb":
         return duckdb(*inputs, workers)
-    cut, work, zero = WORKLOADS[workload]
+    cut, work, zero = JOBS[workload]
     run = {"pool": pool, "pool-tuned": pool, "joblib": joblib, "dask.bag": dask_bag}[peer]
     totals = defaultdict(zero)
     for part in run(TUNED[workload] if peer == "pool-tuned" else work, cut(inputs), workers):

@@ -91,7 +91,7 @@ MOVED = {
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, blocks: Blocks) -> None:
+    def __init__(self, file: io.BytesIO, blocks: Blocks | None) -> None:
         super().__init__(file)
         self._blocks = blocks
 
@@ -118,6 +118,16 @@ def encode(keys: Sequence[Any], values: Sequence[Any]) -> tuple[bytes, list[byte
 def decode(data: bytes, blocks: Blocks) -> Columns:
     file = io.BytesIO(data)
     return pickle.load(file), _Unpickler(file, blocks).load()
+
+
+def loads(data: bytes, blocks: Blocks | None = None) -> Any:
+    """Load a stored pickle, finding moved classes by the rename table."""
+    return _Unpickler(io.BytesIO(data), blocks).load()
+
+
+def json_lines(data: bytes) -> bytes | None:
+    """Return a block's pairs as JSON Lines, or None if the caller must decode and encode them itself."""
+    return None
 
 
 def decode_keys(data: bytes) -> list[Any]:

@@ -131,6 +131,19 @@ class CombineTable:
             if self._count > max(_LIFT_AT, 8 * len(self._waiting)):
                 self._lift()
 
+    def add_states(self, keys: Collection[Any], states: Collection[Any]) -> None:
+        """Join ready-made states to those of their keys, after all values so far."""
+        if isinstance(self._fold, Listing):
+            for key, values in zip(keys, states, strict=True):
+                self._waiting[key] += values
+                self._value_bytes += 32 * len(values)
+            return
+        self._lift()
+        self._adding = self._adding and all_ints(states)
+        own = self._states
+        for key, state in zip(keys, states, strict=True):
+            own[key] = joined(self._fold, [own[key], state], self._explain) if key in own else state
+
     def columns(self) -> Columns:
         if isinstance(self._fold, Listing):
             return sorted_columns(self._waiting)

@@ -38,6 +38,12 @@ class Runs:
         if self._table.full:
             self.flush()
 
+    def add_states(self, keys: Sequence[Any], states: Sequence[Any]) -> None:
+        assert isinstance(self._table, CombineTable)
+        self._table.add_states(keys, states)
+        if self._table.full:
+            self.flush()
+
     def flush(self) -> None:
         if not self._table:
             return
@@ -100,6 +106,12 @@ class Collector:
     def add(self, pairs: Pairs, calls: int) -> None:
         self._runs.add(pairs)
         self._count(calls)
+
+    def add_states(self, keys: Sequence[Any], states: Sequence[Any], calls: int) -> None:
+        """Add the fold states that stand for `calls` calls. The keys must be plain; they may repeat."""
+        self._runs.add_states(keys, states)
+        if calls:
+            self._count(calls)
 
     def _count(self, calls: int) -> None:
         self._calls += calls
