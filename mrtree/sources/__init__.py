@@ -1,1 +1,5 @@
-"""From a manifest to the arguments of a mapper: listing, splitting, reading and fingerprinting."""
+"""Where the bytes of inputs come from: local files, object stores and archives.
+
+`listing` turns INPUT arguments into names, and `inputs` stamps and opens a name of any source.
+What the bytes mean is the business of `mrtree.formats`.
+"""

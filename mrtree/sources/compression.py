@@ -1,94 +1,148 @@
-"""Compressed inputs, as blocks of plain bytes. A damaged archive is an error, never a short read."""
+"""Decompression of gzip, bzip2, xz and Zstandard, in blocks. Damage is an error, never a short read."""
 
 from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 from mrtree.errors import CallError
 
 STDIN = "-"
-BLOCK = 128 * 1024  # larger blocks are slower: each is fresh memory from the kernel
-
-_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
-_MAGIC = re.compile(
-    rb"(?P<gz>\x1f\x8b)|(?P<bz2>BZh\d1AY&SY)|(?P<xz>\xfd7zXZ\0)|(?P<zst>\x28\xb5\x2f\xfd|[P-_]\x2a\x4d\x18)"
+BLOCK = 128 * 1024  # larger blocks are slower, because each is fresh memory from the kernel
+SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
+MAGIC = (
+    rb"(?P<gz>\x1f\x8b)|(?P<bz2>BZh\d(?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
+    rb"|(?P<zst>\x28\xb5\x2f\xfd|[P-_]\x2a\x4d\x18)"
 )
 
+_MAGIC = re.compile(MAGIC)
+_TAPE_BLOCK, _TAPE_RECORD = 512, 10240  # some versions of tar pad their compressed output to a whole record
 
-def compression(name: str, location: str) -> str | None:
-    """`gz`, `bz2`, `xz`, `zst` or None: by the suffix, or by the first bytes of stdin, which has none."""
-    if name[-4:].lower().endswith(_SUFFIXES):
-        return name.rpartition(".")[2].lower()
-    if name == STDIN:
-        with open(location, "rb") as file:
-            magic = _MAGIC.match(file.read(10))
-        return magic.lastgroup if magic else None
-    return None
+
+def by_suffix(name: str) -> str | None:
+    """Return the compression that a name claims: `gz`, `bz2`, `xz`, `zst` or None."""
+    return name.rpartition(".")[2].lower() if name[-4:].lower().endswith(SUFFIXES) else None
+
+
+def detect(name: str, head: bytes) -> str | None:
+    """Return the compression of an input from its first bytes.
+
+    If they show none but the name claims one, that one is returned, so that reading it reports the damage.
+    """
+    magic = _MAGIC.match(head)
+    return magic.lastgroup if magic else by_suffix(name)
 
 
 def plain_suffix(name: str) -> str:
-    """The suffix that tells the format: `.csv` for both `a.csv` and `A.CSV.GZ`."""
+    """Return the suffix that tells the format: `.csv` for both `a.csv` and `A.CSV.GZ`."""
     name = name.lower()
-    if name.endswith(_SUFFIXES):
+    if name.endswith(SUFFIXES):
         name = name.rpartition(".")[0]
     return name[name.rfind(".") :] if "." in name else ""
 
 
-def decompress(file: IO[bytes], kind: str) -> Iterator[bytes]:
-    """The content of every member in turn. Closes `file`."""
-    with file:
-        blocks, damage = _decompressor(file, kind)
-        try:
-            if not file.read(1):
-                raise EOFError
-            file.seek(0)
-            yield from blocks
-        except EOFError:
-            raise CallError(f"truncated .{kind} archive") from None
-        except (OSError, damage) as error:
-            if getattr(error, "errno", None):  # the disk's trouble, not the archive's
-                raise
-            raise CallError(f"damaged .{kind} archive: {error}") from None
+def decompressed(blocks: Iterable[bytes], kind: str) -> Iterator[bytes]:
+    """Decompress all the streams that a compressed file holds, one after another."""
+    begin, damage = _codec(kind)
+    try:
+        yield from _streams(iter(blocks), kind, begin)
+    except EOFError:
+        raise CallError(f"truncated .{kind} archive") from None
+    except (_Damage, damage) as error:
+        if getattr(error, "errno", None):  # the disk failed, and the archive may be sound
+            raise
+        raise CallError(f"damaged .{kind} archive: {error}") from None
 
 
-def _decompressor(file: IO[bytes], kind: str) -> tuple[Iterator[bytes], type[Exception]]:
+class _Damage(Exception):
+    """Damage that the decompressors themselves would pass over."""
+
+
+def _streams(blocks: Iterator[bytes], kind: str, begin: Callable[[], Any]) -> Iterator[bytes]:
+    # GzipFile, BZ2File and LZMAFile take zeros or a damaged later stream for padding, and say nothing.
+    data = next(blocks, b"")
+    size = len(data)
+    if size < 2:
+        raise EOFError
+    if size >= 10 and not _MAGIC.match(data):
+        what = "zero bytes" if not data[0] else "something else; if it is not compressed, rename it"
+        raise _Damage(f"it starts with {what}")
+    while data:
+        stream = begin()
+        while not stream.eof:
+            if stream.needs_input and not data:
+                if not (data := next(blocks, b"")):
+                    raise EOFError
+                size += len(data)
+            if block := stream.decompress(data, BLOCK):
+                yield block
+            data = b""
+        data, zeros = stream.unused_data, 0
+        while True:
+            zeros += len(data) - len(data := data.lstrip(b"\0"))
+            if data or not (data := next(blocks, b"")):
+                break
+            size += len(data)
+        if zeros and not _is_padding(kind, zeros, None if data else size):
+            raise _Damage(f"{zeros:,} zero bytes stand where data should be")
+
+
+def _is_padding(kind: str, zeros: int, end: int | None) -> bool:
+    """Return whether zeros after a stream are padding. `end` is the file's size, if they reach it."""
+    if kind == "xz":  # the only one of the formats that defines padding
+        return zeros % 4 == 0
+    return end is not None and end % _TAPE_BLOCK == 0 and zeros < _TAPE_RECORD
+
+
+def _codec(kind: str) -> tuple[Callable[[], Any], type[Exception]]:
+    """Return a function that makes a decompressor for one stream, and the error that damage raises."""
     if kind == "gz":
-        import gzip
-        import zlib
-
-        reader = gzip.GzipFile(fileobj=file, mode="rb")
-        return iter(lambda: reader.read(BLOCK), b""), zlib.error
+        zlib: Any
+        try:
+            from isal import isal_zlib as zlib
+        except ImportError:  # isal is only built for x86-64 and ARM64
+            import zlib
+        return lambda: _GzipStream(zlib.decompressobj(31)), zlib.error
     if kind == "bz2":
         import bz2
 
-        return _members(file, bz2.BZ2Decompressor), OSError
+        return bz2.BZ2Decompressor, OSError
     if kind == "xz":
         import lzma
 
-        return _members(file, lzma.LZMADecompressor), lzma.LZMAError
+        return lzma.LZMADecompressor, lzma.LZMAError
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
         from backports import zstd
-    # The largest window that `zstd --long` writes; memory is taken only if the archive asks for it.
+    # This is the largest window that `zstd --long` writes. Memory is taken only if the archive asks for it.
     options = {zstd.DecompressionParameter.window_log_max.value: 31}
-    return _members(file, lambda: zstd.ZstdDecompressor(options=options)), zstd.ZstdError
+    return lambda: zstd.ZstdDecompressor(options=options), zstd.ZstdError
 
 
-def _members(file: IO[bytes], begin: Callable[[], Any]) -> Iterator[bytes]:
-    # Not BZ2File or LZMAFile: they take a damaged later member for the end of the file, and say nothing.
-    data = b""
-    while data or (data := file.read(BLOCK)):
-        if not (data := data.lstrip(b"\0")):  # padding between members
-            continue
-        member = begin()
-        while not member.eof:
-            if member.needs_input and not data and not (data := file.read(BLOCK)):
-                raise EOFError
-            if block := member.decompress(data, BLOCK):
-                yield block
-            data = b""
-        data = member.unused_data
+class _GzipStream:
+    """A zlib decompressor with the interface that the other three formats share."""
+
+    def __init__(self, zlib_stream: Any) -> None:
+        self._stream = zlib_stream
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, limit: int) -> bytes:
+        stream = self._stream
+        block: bytes = stream.decompress(data or stream.unconsumed_tail, limit)
+        self.eof, self.unused_data = stream.eof, stream.unused_data
+        self.needs_input = not stream.unconsumed_tail and len(block) < limit
+        return block
+
+
+# For the previous core, until it is replaced.
+def compression(name: str, location: str) -> str | None:
+    with open(location, "rb") as file:
+        return detect(name, file.read(10))
+
+
+def decompress(file: IO[bytes], kind: str) -> Iterator[bytes]:
+    with file:
+        yield from decompressed(iter(lambda: file.read(BLOCK), b""), kind)

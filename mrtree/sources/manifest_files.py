@@ -13,8 +13,10 @@ from itertools import chain, islice
 from typing import IO
 
 from mrtree.errors import CallError, MrtreeError
-from mrtree.sources.compression import BLOCK, STDIN, compression, plain_suffix
-from mrtree.sources.streams import open_listed
+from mrtree.sources.compression import BLOCK, plain_suffix
+from mrtree.sources.inputs import Input
+from mrtree.sources.streams import Joined
+from mrtree.sources.urls import is_url
 from mrtree.text import printable
 
 _PATH_COLUMN = re.compile(r'(?:^|([,;\t|])) *"? *path *"? *(?:([,;\t|])|[\r\n]*$)', re.IGNORECASE)
@@ -23,7 +25,7 @@ _TITLE_LINES = 20  # above a table's header
 _SAMPLE = 100  # relative paths that decide which folder they start at
 
 
-def values(manifest: str, null: bool) -> Iterator[str]:
+def values(manifest: Input, null: bool) -> Iterator[str]:
     """The lines themselves, without the blank ones."""
     with _open(manifest) as file:
         if null:
@@ -32,39 +34,31 @@ def values(manifest: str, null: bool) -> Iterator[str]:
             yield from (line.rstrip("\r\n") for line in _without_nul(file) if not line.isspace())
 
 
-def paths(manifest: str, null: bool, root: str | None) -> Iterator[str]:
+def paths(manifest: Input, null: bool, root: str | None) -> Iterator[str]:
     """The listed paths, each usable from the working folder."""
     if root is not None and not os.path.isdir(root):
         raise MrtreeError(f"--root {printable(root)} is not a folder")
-    beside = os.path.dirname(manifest)
+    beside = os.path.dirname(manifest.name)
     bases = [root] if root is not None else list(dict.fromkeys(["", beside]))
     with _open(manifest) as file:
-        names = _split_at_nul(file) if null else _entries(_without_nul(file), plain_suffix(manifest), bases)
+        names = _split_at_nul(file) if null else _entries(_without_nul(file), plain_suffix(manifest.name), bases)
         base, names = _choose_base(beside, names) if len(bases) > 1 else (bases[0], names)
         if prefix := os.path.join(base, ""):
-            names = (name if name[0] == "/" else prefix + name for name in names)
+            names = (name if name[0] == "/" or is_url(name) else prefix + name for name in names)
         yield from names
 
 
 @contextmanager
-def _open(manifest: str) -> Iterator[IO[str]]:
+def _open(manifest: Input) -> Iterator[IO[str]]:
     try:
-        with _open_bytes(manifest) as file:
+        with io.BufferedReader(Joined(manifest.content())) as file:
             # --encoding is about the inputs, so the UTF-16 that PowerShell writes must speak for itself.
             utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             yield io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8-sig", "surrogateescape", newline="")
     except OSError as error:
-        raise MrtreeError(f"cannot read the manifest {printable(manifest)}: {error.strerror}") from None
+        raise MrtreeError(f"cannot read the manifest {printable(manifest.name)}: {error.strerror}") from None
     except (CallError, UnicodeError, csv.Error) as error:
-        raise MrtreeError(f"manifest {printable(manifest)}: {printable(str(error))}") from None
-
-
-def _open_bytes(manifest: str) -> io.BufferedReader:
-    if manifest == STDIN:
-        return open(0, "rb", closefd=False)
-    if compression(manifest, manifest):
-        return open_listed(manifest, manifest, os.path.getsize(manifest))
-    return open(manifest, "rb")  # it may be a pipe, which has no size
+        raise MrtreeError(f"manifest {printable(manifest.name)}: {printable(str(error))}") from None
 
 
 def _split_at_nul(file: IO[str]) -> Iterator[str]:

@@ -1,35 +1,63 @@
-"""An input's bytes as they were when it was listed: as a file object, or as a stream of blocks."""
+"""File objects over an input's bytes, and the checks that come before bytes are read as text."""
 
 from __future__ import annotations
 
 import io
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from mrtree.errors import CallError
 from mrtree.sources.compression import BLOCK, compression, decompress
+from mrtree.sources.source import Reader
 from mrtree.sources.stamps import CHANGED, Stamp, verify
 
+HEAD = 512  # this many first bytes are enough to recognise any compression or archive
 
-class _Listed(io.RawIOBase):
-    """A file that ends at its listed size, however it has grown since."""
+# An old tar has no magic, but the last byte of its name field is zero. Its checksum then decides.
+ARCHIVE = rb"(?P<zip>PK\x03\x04|PK\x05\x06)|(?P<tar>[^\0](?:.{98}\0|.{256}ustar(?:\0|  \0)))"
+UNSUPPORTED = rb"(?P<lz4>\x04\x22\x4d\x18)|(?P<Z>\x1f\x9d)|(?P<_7z>7z\xbc\xaf\x27\x1c)|(?P<rar>Rar!\x1a\x07)"
 
-    def __init__(self, file: io.FileIO, size: int) -> None:
-        self._file = file
-        self._size = size
-        self.name = file.name
+_CONTAINER = re.compile(ARCHIVE + b"|" + UNSUPPORTED, re.DOTALL)
+
+
+class Window(io.RawIOBase):
+    """A seekable file over a `Reader`. It starts at `start` and ends at `stop`, in the input's own positions."""
+
+    def __init__(self, reader: Reader, start: int = 0, stop: int | None = None) -> None:
+        self.reader = reader
+        self._position = start
+        self._stop = reader.stamp[0] if stop is None else min(stop, reader.stamp[0])
+
+    def read(self, size: int | None = -1) -> bytes:
+        length = self._stop - self._position
+        if size is not None and size >= 0:
+            length = min(length, size)
+        if length <= 0:
+            return b""
+        data = self.reader.read_at(self._position, length)
+        self._position += length
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
 
     def readinto(self, buffer: Any) -> int:
-        return self._file.readinto(memoryview(buffer)[: max(0, self._size - self._file.tell())])
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if whence == os.SEEK_END:
-            return self._file.seek(self._size + offset)
-        return self._file.seek(offset, whence)
+        position = offset + (0, self._position, self._stop)[whence]
+        if position < 0:
+            raise OSError(22, "Invalid argument")  # as a real file does, which zipfile relies on
+        self._position = position
+        return position
 
-    def fileno(self) -> int:
-        return self._file.fileno()
+    def tell(self) -> int:
+        return self._position
 
     def readable(self) -> bool:
         return True
@@ -38,12 +66,12 @@ class _Listed(io.RawIOBase):
         return True
 
     def close(self) -> None:
-        self._file.close()
+        self.reader.close()
         super().close()
 
 
-class _Joined(io.RawIOBase):
-    """Blocks, read as one file."""
+class Joined(io.RawIOBase):
+    """A file that reads a sequence of blocks, none of them empty, from first to last."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks = blocks
@@ -63,13 +91,33 @@ class _Joined(io.RawIOBase):
         super().close()
 
 
-def open_listed(name: str, location: str, size: int) -> io.BufferedReader:
-    """The first `size` bytes of a file, decompressed."""
-    kind = compression(name, location)
-    file: io.BufferedReader = io.BufferedReader(_Listed(io.FileIO(location), size))
-    return io.BufferedReader(_Joined(decompress(file, kind))) if kind else file
+def container(head: bytes) -> str | None:
+    """Return `zip`, `tar`, or the name of a container that mrtree cannot open, from the first bytes."""
+    match = _CONTAINER.match(head)
+    if not match or not match.lastgroup:
+        return None
+    if match.lastgroup == "tar" and head[257:262] != b"ustar":
+        checksum = b"%o" % (sum(head[:148]) + 8 * ord(" ") + sum(head[156:HEAD]))
+        if head[148:156].strip(b" \0").lstrip(b"0") != checksum:
+            return None
+    return match.lastgroup.lstrip("_")
 
 
+def refuse_archive(head: bytes) -> None:
+    """Raise if the first decompressed bytes of an input show an archive, which must not be read as text."""
+    kind = container(head)
+    if kind in ("zip", "tar"):
+        raise CallError(f"is a {kind} archive, not text; pass --members to read the files in it")
+    if kind:
+        raise CallError(f"is a .{kind} archive, which mrtree cannot read; unpack it first")
+
+
+def undecodable(encoding: str | None, where: str = "") -> str:
+    """Return the message for bytes that are not text in the job's encoding."""
+    return f"not {encoding or 'UTF-8'}{where}; pass --encoding"
+
+
+# For the previous core, until it is replaced.
 def span(fd: int, start: int, stop: int) -> Iterator[bytes]:
     while start < stop:
         if not (block := os.pread(fd, min(BLOCK, stop - start), start)):
@@ -84,8 +132,8 @@ def content(name: str, location: str, stamp: Stamp) -> Iterator[bytes]:
         fd = file.fileno()
         try:
             if kind := compression(name, location):
-                listed = _Listed(io.FileIO(fd, closefd=False), stamp[0])
-                yield from decompress(io.BufferedReader(listed), kind)
+                listed = span(fd, 0, stamp[0])
+                yield from decompress(io.BufferedReader(Joined(listed)), kind)
             else:
                 yield from span(fd, 0, stamp[0])
         except CallError:
@@ -94,5 +142,3 @@ def content(name: str, location: str, stamp: Stamp) -> Iterator[bytes]:
         verify(fd, stamp)
 
 
-def undecodable(encoding: str | None, where: str = "") -> str:
-    return f"not {encoding or 'UTF-8'}{where}; pass --encoding"
