@@ -136,7 +136,11 @@ class File:
             if self._name == STDIN or compression.by_suffix(self._name):
                 return io.BufferedReader(Joined(self._recorded(input.content())))
             return io.BufferedReader(_RecordedFile(self, input, BYTES))
-        raw = Joined(self._recorded(input.content())) if input.compression else _RecordedFile(self, input, CONTENT)
+        raw = (
+            Joined(self._recorded(input.content()))
+            if input.compression
+            else _RecordedFile(self, input, CONTENT)
+        )
         return self._as_text(io.BufferedReader(raw))
 
     @property

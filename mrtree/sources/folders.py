@@ -11,16 +11,13 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Protocol
 
 from mrtree.errors import MrtreeError
 from mrtree.text import printable
 
 _RUN = 8192  # the most paths that are made at once
 _PARQUET = (".parquet", ".parq", ".pq")
-_BOOKKEEPING = re.compile(
-    r"_(SUCCESS|(common_|spark_)?metadata|temporary|(started|committed)_\w+)"
-)
+_BOOKKEEPING = re.compile(r"_(SUCCESS|(common_|spark_)?metadata|temporary|(started|committed)_\w+)")
 
 
 def is_glob(argument: str) -> bool:
@@ -66,25 +63,25 @@ def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     return lambda path: bool(by_name.match(path, path.rfind("/") + 1) or by_path.match("/" + path))
 
 
-class Excluded(Protocol):
-    """The paths that are never inputs, such as the job's store and its output."""
-
-    def contains(self, path: str) -> bool:
-        """Return whether `path` is one of them, lies in one, or links to one."""
-
-    def meet(self, path: str) -> None:
-        """Record that the file `path` would have been an input, had it not been excluded."""
-
-
 class Walker:
-    """Lists folders and expands globs. It follows links, and walks each real folder once."""
+    """Lists folders and expands globs. It follows links, and walks each real folder once.
 
-    def __init__(self, filters: Filters, hidden: bool, excluded: Excluded | Callable[[str], bool]) -> None:
+    `forbids` says whether a path is never an input, and `meet` is told of each such file that would have
+    been one.
+    """
+
+    def __init__(
+        self,
+        filters: Filters,
+        hidden: bool,
+        forbids: Callable[[str], bool],
+        meet: Callable[[str], None] = lambda path: None,
+    ) -> None:
         self.skipped: set[str] = set()  # the hidden entries that were passed over
         self._filters = filters
         self._hidden = hidden
-        self._forbids = excluded if callable(excluded) else excluded.contains
-        self._meet = (lambda path: None) if callable(excluded) else excluded.meet
+        self._forbids = forbids
+        self._meet = meet
         self._walked: set[tuple[int, int]] = set()
 
     def walk(self, folder: str) -> Iterator[list[str]]:

@@ -145,7 +145,9 @@ class Input:
             raise CallError("its name cannot be the name of a local file")
         if scratch := self._sources.scratch:
             os.makedirs(scratch, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="mrtree-copy-", dir=scratch, ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(
+            prefix="mrtree-copy-", dir=scratch, ignore_cleanup_errors=True
+        ) as folder:
             path = os.path.join(os.path.abspath(folder), base)
             with open(path, "xb") as copy:
                 copy.writelines(self.blocks())

@@ -110,7 +110,7 @@ class Listing:
         options = self._options
         filters = Filters(options.include, options.exclude)
         seen = _SeenFiles(self._never)
-        walker = Walker(filters, options.hidden, seen)
+        walker = Walker(filters, options.hidden, seen.contains, seen.meet)
         self.filtered = 0
         for origin in self._origins:
             kind, argument, path = origin
@@ -176,7 +176,9 @@ def _manifest_origin(manifest: str, spool: str) -> _Origin:
     """Check that a manifest can be read, and copy it to `spool` if another process could not read it."""
     try:
         with open(0 if manifest == STDIN else manifest, "rb", closefd=manifest != STDIN) as file:
-            by_descriptor = manifest == STDIN or manifest.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/"))
+            by_descriptor = manifest == STDIN or manifest.startswith(
+                ("/dev/fd/", "/dev/stdin", "/proc/self/")
+            )
             if not by_descriptor and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 return _Origin("manifest", manifest, manifest)
             os.makedirs(os.path.dirname(spool) or ".", exist_ok=True)
@@ -192,7 +194,7 @@ def _manifest_input(origin: _Origin) -> Input:
 
 
 def _sources(origins: Sequence[_Origin], root: str | None) -> tuple[str, ...]:
-    """Return where the inputs come from. Named files count as their common folder, so that more can be added."""
+    """Return where the inputs come from. Named files count as their common folder, so more can be added."""
 
     def absolute(path: str) -> str:
         return path if path == STDIN else os.path.abspath(path)

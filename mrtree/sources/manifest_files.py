@@ -41,7 +41,9 @@ def paths(manifest: Input, null: bool, root: str | None) -> Iterator[str]:
     beside = os.path.dirname(manifest.name)
     bases = [root] if root is not None else list(dict.fromkeys(["", beside]))
     with _open(manifest) as file:
-        names = _split_at_nul(file) if null else _entries(_without_nul(file), plain_suffix(manifest.name), bases)
+        names = (
+            _split_at_nul(file) if null else _entries(_without_nul(file), plain_suffix(manifest.name), bases)
+        )
         base, names = _choose_base(beside, names) if len(bases) > 1 else (bases[0], names)
         if prefix := os.path.join(base, ""):
             names = (name if name[0] == "/" or is_url(name) else prefix + name for name in names)

@@ -23,7 +23,7 @@ _CONTAINER = re.compile(ARCHIVE + b"|" + UNSUPPORTED, re.DOTALL)
 
 
 class Window(io.RawIOBase):
-    """A seekable file over a `Reader`. It starts at `start` and ends at `stop`, in the input's own positions."""
+    """A seekable file over a `Reader`, from `start` to `stop`. Its positions are those of the input."""
 
     def __init__(self, reader: Reader, start: int = 0, stop: int | None = None) -> None:
         self.reader = reader
@@ -140,5 +140,3 @@ def content(name: str, location: str, stamp: Stamp) -> Iterator[bytes]:
             verify(fd, stamp)  # an archive that is being replaced is not a damaged one
             raise
         verify(fd, stamp)
-
-
