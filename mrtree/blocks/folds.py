@@ -33,6 +33,7 @@ class Broken:
 
 
 class Fold:
+    revision = 1  # raised by hand when the fold's results change, so that stored ones are made again
     form = ""  # names the form of the states. Stored states are reused only by a fold of the same form
     grows = False  # whether a state grows with the number of its values
     adds = False  # whether states that are all `int` are joined by adding, and presented as they are

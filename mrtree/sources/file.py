@@ -23,7 +23,7 @@ from mrtree.errors import CallError
 from mrtree.sources import compression, stamps
 from mrtree.sources.compression import BLOCK, MAGIC, STDIN, SUFFIXES
 from mrtree.sources.inputs import Input, Sources, prefetched, stat
-from mrtree.sources.local import LocalReader, read_unchanged
+from mrtree.sources.local import read_unchanged
 from mrtree.sources.stamps import PACKED, TAR_MEMBER, Stamp
 from mrtree.sources.streams import ARCHIVE, HEAD, UNSUPPORTED, Joined, Window, refuse_archive, undecodable
 from mrtree.sources.urls import is_url
@@ -248,10 +248,9 @@ class _RecordedFile(Window):
         return self._file._local()
 
     def fileno(self) -> int:
-        if not isinstance(self.reader, LocalReader):
-            raise io.UnsupportedOperation("fileno")
+        descriptor = super().fileno()
         self._file._local()  # the descriptor tells as much as the path
-        return self.reader.fileno()
+        return descriptor
 
     def read(self, size: int | None = -1) -> bytes:
         start = self.tell()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import BinaryIO, cast
 
 from xxhash import xxh3_128
 
@@ -89,9 +88,9 @@ class Input:
         """`gz`, `bz2`, `xz`, `zst` or None, by the first bytes."""
         return compression.detect(self.name, self.head)
 
-    def open(self, start: int = 0, stop: int | None = None) -> BinaryIO:
+    def open(self, start: int = 0, stop: int | None = None) -> Window:
         """Open the raw bytes as a seekable file that starts at position `start` and ends at `stop`."""
-        return cast(BinaryIO, Window(self.reader(), start, stop))
+        return Window(self.reader(), start, stop)
 
     def reader(self) -> Reader:
         """Open the raw bytes for reads by position."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from mrtree.errors import CallError
 from mrtree.sources.compression import BLOCK, compression, decompress
+from mrtree.sources.local import LocalReader
 from mrtree.sources.source import Reader
 from mrtree.sources.stamps import CHANGED, Stamp, verify
 
@@ -55,6 +56,17 @@ class Window(io.RawIOBase):
             raise OSError(22, "Invalid argument")  # as a real file does, which zipfile relies on
         self._position = position
         return position
+
+    def fileno(self) -> int:
+        """Return the descriptor of a local file. Reads through it are not checked until `verify`."""
+        if not isinstance(self.reader, LocalReader):
+            raise io.UnsupportedOperation("fileno")
+        return self.reader.fileno()
+
+    def verify(self) -> None:
+        """Raise if a local file has changed since it was opened."""
+        if isinstance(self.reader, LocalReader):
+            self.reader.read_at(0, 0)
 
     def tell(self) -> int:
         return self._position
