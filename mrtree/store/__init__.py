@@ -1,1 +1,1 @@
-"""One LMDB environment per job. docs/store.md has the format and its invariants."""
+"""A job's saved work: one LMDB database, and pack files for large blocks. docs/store.md has the format."""

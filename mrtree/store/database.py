@@ -1,193 +1,253 @@
-"""One LMDB environment: checked values, writes in groups, and nothing that a crash can leave half done.
+"""A job's key-value store: checksummed entries, committed in groups, so that a crash leaves none half done.
 
 Writes wait in memory, where reads see them, until `commit`. They are committed together, so an entry is never
-in the store without what was written before it. No transaction outlives the method that began it.
+in the store without what was written before it.
 
-A value is framed as: a checksum of the key and the rest; the addresses that it needs; its payload.
+An entry is framed as: a checksum of the key and the rest; the addresses of the entries that it needs; and its
+payload, or the payload's location in a pack file.
 """
 
 from __future__ import annotations
 
-import os
-import shutil
 import struct
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice, takewhile
 from typing import Any
 
-import lmdb
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from mrtree.errors import DamagedStore, MrtreeError
-from mrtree.store import addresses
+from mrtree.store import addresses, packs
+from mrtree.store.environment import Environment, explained
+from mrtree.store.limits import damaged
+from mrtree.store.lock import ReadLock
 
-_HEAD = struct.Struct("<QI")  # checksum, how many addresses follow
-_MAP_SIZES = (
-    1 << 42,
-    1 << 38,
-    1 << 34,
-    1 << 30,
-    1 << 28,
-)  # address space only; the file grows as it is written
-_LOW_ON_SPACE = 64 << 20
+__all__ = ["FORMAT", "Database", "StoredBlocks", "damaged"]
 
-# LMDB refuses a second handle in one process.
-_open: dict[tuple[int, int], tuple[Any, int]] = {}
-_opening = threading.Lock()
+FORMAT = 2
+_HEAD = struct.Struct("<QI")  # the checksum; how many addresses follow, and the flag below
+_IN_PACK = 1 << 31
+_ENTRY_OVERHEAD = 64
+_PAGE_ENTRIES = 2000
 
 
-def damaged(folder: str, how: str) -> DamagedStore:
-    id = os.path.basename(folder)
-    return DamagedStore(
-        f"the store of {id} is damaged: {how}. Its inputs and outputs are not affected.\n"
-        f"Start over: add --fresh to the run command, or run: mrtree rm {id}"
-    )
+def _frame(key: bytes, body: bytes, needs: Sequence[bytes], flag: int) -> bytes:
+    listed = b"".join(needs)
+    hasher = xxh3_64(listed, xxh3_64_intdigest(key) ^ flag)
+    hasher.update(body)
+    return b"".join((_HEAD.pack(hasher.intdigest(), len(needs) | flag), listed, body))
 
 
-def open_environment(folder: str, readonly: bool) -> Any:
-    if not os.path.exists(f"{folder}/lock.mdb") and shutil.disk_usage(folder).free < 1 << 18:
-        raise MrtreeError(f"the disk that holds {folder} is full")  # or LMDB would die of SIGBUS
-    for size in _MAP_SIZES:
-        try:
-            return lmdb.open(
-                folder, size, readonly=readonly, create=False, mode=0o600, max_readers=2046, lib_version=0
-            )
-        except lmdb.MemoryError:  # under `ulimit -v`
-            if size == _MAP_SIZES[-1]:
-                raise
-    raise AssertionError
+def _needs(frame: Any) -> list[bytes]:
+    count = _HEAD.unpack_from(frame)[1] & ~_IN_PACK
+    listed = bytes(frame[_HEAD.size : _HEAD.size + count * addresses.LENGTH])
+    return [listed[at : at + addresses.LENGTH] for at in range(0, len(listed), addresses.LENGTH)]
 
 
 class Database:
-    def __init__(self, folder: str, *, readonly: bool = False) -> None:
+    """One user's access to a store. There are three kinds of user.
+
+    The coordinator is the only writer. A worker is `readonly`, and sees each commit as it is made. A command
+    that inspects a job takes a `snapshot`: it sees the store as it was when opened, and whatever it puts
+    stays in its own memory.
+    """
+
+    def __init__(
+        self, folder: str, *, readonly: bool = False, snapshot: bool = False, durable: bool = True
+    ) -> None:
         self.folder = folder
-        self._pending: dict[bytes, bytes | None] = {}
+        self.format = FORMAT  # `opening` sets it to the format that the store was found in
+        self.before_commit: Callable[[], None] | None = None  # may raise, to refuse the commit
         self.pending_bytes = 0
+        self.packed_bytes = 0  # of all the locations that were put since the store was opened
         self.commits = 0
-        found = os.stat(folder)
-        self._identity = found.st_dev, found.st_ino
-        with _opening, self._errors():
-            environment, users = _open.get(self._identity) or (open_environment(folder, readonly), 0)
-            _open[self._identity] = environment, users + 1
-        self._environment = environment
+        self._is_writer, self._durable = not (readonly or snapshot), durable
+        self._pending: dict[bytes, bytes | None] = {}
+        self._pack_writer = packs.PackWriter(folder)
+        self._unsynced_packs: set[bytes] = set()
+        self._synced_packs: set[bytes] = set()
+        self._snapshot: Any = None
+        self._read_lock: ReadLock | None = None
+        self._closed = True
+        try:
+            if snapshot:
+                with explained(folder, "read"):
+                    self._read_lock = ReadLock(folder)
+            self._environment = Environment.acquire(
+                folder, readonly=readonly, snapshot=snapshot, durable=durable
+            )
+            self._closed = False
+            if snapshot:
+                with explained(folder, "read"):
+                    self._snapshot = self._environment.snapshot()
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
-        """Drops what is not committed."""
-        if self._environment is None:
-            return
-        with _opening:
-            environment, users = _open.pop(self._identity)
-            if users > 1:
-                _open[self._identity] = environment, users - 1
-            else:
-                environment.close()
-        self._environment = None
+        """Close the store, dropping what is not committed."""
+        if not self._closed:
+            self._closed = True
+            self._pack_writer.close()
+            if self._snapshot is not None:
+                self._snapshot.abort()
+            self._environment.release()
+        if self._read_lock:
+            self._read_lock.release()
+            self._read_lock = None
 
     def get(self, key: bytes) -> bytes | None:
         return self.get_all([key])[0]
 
     def get_all(self, keys: Iterable[bytes]) -> list[bytes | None]:
+        """Return each key's verified payload, or None if there is no such entry."""
         pending = self._pending
         with self._reading() as transaction:
             frames = ((key, pending[key] if key in pending else transaction.get(key)) for key in keys)
             return [None if frame is None else self._payload(key, frame) for key, frame in frames]
 
+    def has(self, keys: Iterable[bytes]) -> list[bool]:
+        """Return whether each key has an entry, committed or pending. No payload is read."""
+        pending = self._pending
+        with self._reading() as transaction:
+            return [(pending[key] if key in pending else transaction.get(key)) is not None for key in keys]
+
     def needs(self, keys: Iterable[bytes]) -> set[bytes]:
-        """Of those of `keys` that are committed. No payload is read."""
+        """Return the addresses that the committed entries of `keys` need. No payload is read."""
         needs: set[bytes] = set()
         with self._reading() as transaction:
             for frame in filter(None, map(transaction.get, keys)):
-                if count := _HEAD.unpack_from(frame)[1]:
-                    listed = bytes(frame[_HEAD.size : _HEAD.size + count * addresses.LENGTH])
-                    needs.update(
-                        listed[at : at + addresses.LENGTH] for at in range(0, len(listed), addresses.LENGTH)
-                    )
+                if _HEAD.unpack_from(frame)[1] & ~_IN_PACK:
+                    needs.update(_needs(frame))
         return needs
 
-    def keys(self, prefix: bytes, most: int | None = None) -> list[bytes]:
-        """The committed ones, in order."""
-        keys: list[bytes] = []
+    def keys(self, prefix: bytes, most: int | None = None, *, start: bytes = b"") -> list[bytes]:
+        """Return the committed keys that begin with `prefix`, in order, from `start` on."""
         with self._reading() as transaction:
             cursor = transaction.cursor()
-            if cursor.set_range(prefix):
-                for key in map(bytes, cursor.iternext(values=False)):
-                    if not key.startswith(prefix) or len(keys) == most:
-                        break
-                    keys.append(key)
-        return keys
+            if not cursor.set_range(max(prefix, start)):
+                return []
+            found = map(bytes, cursor.iternext(values=False))
+            return list(islice(takewhile(lambda key: key.startswith(prefix), found), most))
+
+    def items(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """Yield the committed keys that begin with `prefix` and their payloads, holding few at a time."""
+        start = prefix
+        while keys := self.keys(prefix, _PAGE_ENTRIES, start=start):
+            found = zip(keys, self.get_all(keys), strict=True)
+            yield from ((key, payload) for key, payload in found if payload is not None)
+            start = keys[-1] + b"\0"
 
     def values(self, prefix: bytes) -> list[bytes]:
-        return [value for value in self.get_all(self.keys(prefix)) if value is not None]
+        return [payload for _, payload in self.items(prefix)]
+
+    def locations(self) -> dict[bytes, bytes]:
+        """Return the location of each committed entry whose payload is in a pack."""
+        found = {}
+        with self._reading() as transaction:
+            cursor = transaction.cursor()
+            # Addresses begin with a capital. The other keys are those of records, which can be millions.
+            for key, frame in cursor.iternext() if cursor.set_range(b"A") else ():
+                if key[0] > ord("Z"):
+                    break
+                if _HEAD.unpack_from(frame)[1] & _IN_PACK:
+                    found[bytes(key)] = self._body(bytes(key), frame)[0]
+        return found
 
     def put(self, key: bytes, payload: bytes, needs: Sequence[bytes] = ()) -> None:
-        listed = b"".join(needs)
-        hasher = xxh3_64(listed, xxh3_64_intdigest(key))
-        hasher.update(payload)
-        self._pending[key] = b"".join((_HEAD.pack(hasher.intdigest(), len(needs)), listed, payload))
-        self.pending_bytes += len(payload) + len(listed) + 64
+        """Add an entry to the next commit. Garbage collection keeps `needs` for as long as it keeps it."""
+        if len(payload) >= packs.LARGE and self._is_writer and key.startswith(addresses.BLOCK):
+            self.put_located(key, self._pack_writer.append(payload), needs)
+        else:
+            self._add(key, _frame(key, payload, needs, 0))
+
+    def put_located(self, key: bytes, location: bytes, needs: Sequence[bytes] = ()) -> None:
+        """Add an entry whose payload a `PackWriter` has written. `key` must be an address."""
+        self._add(key, _frame(key, location, needs, _IN_PACK))
+        self._unsynced_packs.add(packs.pack_of(location))
+        self.packed_bytes += packs.length_of(location)
+
+    def repack(self, key: bytes, location: bytes) -> None:
+        """Copy a committed entry's payload from its location to the writer's own pack."""
+        copy = self._pack_writer.append(packs.read(self.folder, location))
+        self.put_located(key, copy, sorted(self.needs([key])))
+
+    def end_pack(self) -> None:
+        """Stop appending to the writer's current pack, so that it can be collected like any other."""
+        self._pack_writer.close()
+
+    def _add(self, key: bytes, frame: bytes) -> None:
+        self._pending[key] = frame
+        self.pending_bytes += len(frame) + _ENTRY_OVERHEAD
 
     def delete(self, keys: Iterable[bytes]) -> None:
         for key in keys:
             self._pending[key] = None
-            self.pending_bytes += 64
+            self.pending_bytes += _ENTRY_OVERHEAD
+
+    def delete_prefix(self, prefix: bytes) -> None:
+        """Delete every committed entry whose key begins with `prefix`, committing as it goes if many do."""
+        start, most = prefix, 25 * _PAGE_ENTRIES
+        while len(keys := self.keys(prefix, most, start=start)) == most:
+            self.delete(keys)
+            self.commit()
+            start = keys[-1] + b"\0"
+        self.delete(keys)
 
     def commit(self) -> None:
-        if not self._pending:
+        """Make the pending writes permanent, after the packs that they name. A reader commits nothing."""
+        if not self._pending or not self._is_writer:
             return
-        with self._errors(), self._environment.begin(write=True) as transaction:
-            for key, frame in self._pending.items():
-                if frame is None:
-                    transaction.delete(key)
-                else:
-                    transaction.put(key, frame)
+        if self.before_commit:
+            self.before_commit()
+        if self._durable and self._unsynced_packs:
+            packs.sync(self.folder, self._unsynced_packs, new=not self._unsynced_packs <= self._synced_packs)
+            self._synced_packs |= self._unsynced_packs
+        with explained(self.folder, "write", self.pending_bytes):
+            self._environment.write(self._pending)
         self.discard()
         self.commits += 1
 
     def discard(self) -> None:
-        self._pending, self.pending_bytes = {}, 0
+        """Drop the pending writes."""
+        self._pending, self.pending_bytes, self._unsynced_packs = {}, 0, set()
 
     def release_dead_readers(self) -> None:
-        """A reader that was killed pins old pages, and the file would grow without end."""
-        self._environment.reader_check()
+        """Free the pages that killed readers still pin, without which the file would grow without end."""
+        self._environment.lmdb.reader_check()
 
     def copy_compact(self, folder: str) -> None:
-        with self._errors():
-            self._environment.copy(folder, compact=True)
+        """Write a copy of the LMDB file, without its free pages, into an empty folder."""
+        with explained(self.folder, "compact", 1):
+            self._environment.lmdb.copy(folder, compact=True)
 
-    def _payload(self, key: bytes, frame: Any) -> bytes:
+    def _body(self, key: bytes, frame: Any) -> tuple[bytes, bool]:
+        """Verify a frame. Return what follows its addresses, and whether that is a location."""
         view = memoryview(frame)
         if len(view) >= _HEAD.size:
-            checksum, needs = _HEAD.unpack_from(view)
-            if xxh3_64_intdigest(view[_HEAD.size :], xxh3_64_intdigest(key)) == checksum:
-                return bytes(view[_HEAD.size + needs * addresses.LENGTH :])
+            checksum, count = _HEAD.unpack_from(view)
+            flag = count & _IN_PACK
+            if xxh3_64_intdigest(view[_HEAD.size :], xxh3_64_intdigest(key) ^ flag) == checksum:
+                return bytes(view[_HEAD.size + (count ^ flag) * addresses.LENGTH :]), bool(flag)
         raise damaged(self.folder, "an entry does not match its checksum")
+
+    def _payload(self, key: bytes, frame: Any) -> bytes:
+        body, in_pack = self._body(key, frame)
+        return packs.read(self.folder, body) if in_pack else body
 
     @contextmanager
     def _reading(self) -> Iterator[Any]:
-        with self._errors():
-            try:
-                transaction = self._environment.begin(buffers=True)
-            except lmdb.MapResizedError:
-                self._environment.set_mapsize(0)
-                transaction = self._environment.begin(buffers=True)
-            with transaction:
-                yield transaction
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (lmdb.InvalidError, lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.VersionMismatchError):
-            raise damaged(self.folder, "LMDB cannot read it") from None
-        except lmdb.Error as error:
-            # LMDB reports a write that was cut short as an I/O error.
-            full = shutil.disk_usage(self.folder).free < self.pending_bytes + _LOW_ON_SPACE
-            cause = "the disk is full" if full else f"{error} (is a disk, a quota or `ulimit -f` full?)"
-            raise MrtreeError(f"cannot write the store in {self.folder}: {cause}") from None
+        with explained(self.folder, "read"):
+            if self._snapshot is not None:
+                yield self._snapshot
+            else:
+                with self._environment.reading() as transaction:
+                    yield transaction
 
 
 class StoredBlocks:
+    """The blocks of a database, by the hash of their content."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from mrtree.blocks.codec import Columns, Run, decode
 from mrtree.blocks.held import in_memory
-from mrtree.errors import MrtreeError, UsageError
+from mrtree.errors import AlreadyRunning, MrtreeError, UsageError
 from mrtree.plan.events import Failure, JobState
-from mrtree.store import addresses, opening, records
+from mrtree.store import addresses, garbage, opening, packs, records
 from mrtree.store.database import StoredBlocks, damaged
-from mrtree.store.lock import is_held
+from mrtree.store.lock import is_held, without_readers
 from mrtree.store.records import JobRecord, ShardRecord, TaskRecord
 from mrtree.store.results import read_partial
+
+_READER_WAIT = 2  # seconds
 
 
 def state_folder(option: str | None) -> Path:
@@ -49,13 +53,25 @@ def remove(folder: Path) -> None:
 
 
 def size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
+    """Return the bytes in a store's files, apart from a run's scratch files."""
+    total = sum(packs.sizes(os.fspath(folder)).values())
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size if path.is_file() else 0
+    return total
 
 
 def compact(folder: Path) -> None:
-    """LMDB reuses free pages but never gives them back, so the store is copied and the copy renamed."""
-    with opening.open_to_write(os.fspath(folder)) as database:
+    """Give a store's unused space back to the file system."""
+    with (
+        opening.open_to_write(os.fspath(folder)) as database,
+        without_readers(database.folder, _READER_WAIT) as alone,
+    ):
         database.commit()
+        if not alone:
+            raise AlreadyRunning(f"{folder.name} is being read by another command. Try again when that ends")
+        garbage.collect_packs(database, most_dead=0.02, budget=math.inf)
+        # LMDB reuses free pages but never gives them back, so its file is copied and the copy renamed.
         copy = folder / "scratch"
         shutil.rmtree(copy, ignore_errors=True)
         copy.mkdir()
@@ -111,6 +127,10 @@ class StoredJob:
 
     def failures(self) -> list[Failure]:
         return [records.load(Failure, data) for data in self.database.values(records.FAILURES)]
+
+    def iter_failures(self) -> Iterator[Failure]:
+        """Yield the failures of the latest run, in order. There can be millions."""
+        return (records.load(Failure, data) for _, data in self.database.items(records.FAILURES))
 
     def tasks(self) -> list[TaskRecord]:
         return [records.load(TaskRecord, data) for data in self.database.values(records.TASKS)]
