@@ -141,7 +141,17 @@ class Database:
     def values(self, prefix: bytes) -> list[bytes]:
         return [payload for _, payload in self.items(prefix)]
 
-    def locations(self) -> dict[bytes, bytes]:
+    def locations(self, keys: Iterable[bytes]) -> list[bytes | None]:
+        """Return each key's location in a pack, committed or pending, or None if it is in no pack."""
+        pending = self._pending
+        with self._reading() as transaction:
+            frames = ((key, pending[key] if key in pending else transaction.get(key)) for key in keys)
+            return [
+                self._body(key, frame)[0] if frame and _HEAD.unpack_from(frame)[1] & _IN_PACK else None
+                for key, frame in frames
+            ]
+
+    def all_locations(self) -> dict[bytes, bytes]:
         """Return the location of each committed entry whose payload is in a pack."""
         found = {}
         with self._reading() as transaction:

@@ -120,7 +120,7 @@ def collect_packs(database: Database, *, most_dead: float, budget: float) -> Non
     database.end_pack()
     if not (sizes := packs.sizes(database.folder)):
         return
-    locations = database.locations()
+    locations = database.all_locations()
     used: Counter[bytes] = Counter()
     for location in locations.values():
         used[packs.pack_of(location)] += packs.length_of(location)

@@ -59,6 +59,7 @@ def test_a_block_reads_the_same_wherever_it_is_kept(folder, durable):
         database.put(large, many)
         database.put_located(located, location, [small, large])
         assert database.has([small, large, located, b"other"]) == [True, True, True, False]
+        assert database.locations([small, located, b"other"]) == [None, location, None]
         assert database.get_all([small, large, located]) == [few, many, appended]
         database.commit()
     with closing(Database(folder, readonly=True)) as database:
