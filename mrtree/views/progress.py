@@ -181,10 +181,11 @@ class Progress:
         match event:
             case ShardChanged():
                 self.stages[event.stage].change(event)
-            case events.Working():
+            case events.Working() if event.stage in self.stages:
                 self.stages[event.stage].work(event, now)
             case events.Failed():
-                self.stages[event.stage].fail(event.path)
+                if event.stage in self.stages:
+                    self.stages[event.stage].fail(event.path)
                 self.recent.append(event.failure)
                 self.failures += 1
             case events.RunStarted():
