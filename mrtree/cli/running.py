@@ -1,5 +1,6 @@
 """`run`, `resume` and `check`."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,6 +54,7 @@ def run(
     words = [*([] if job is None else [job]), *(inputs or ())]
     with _view(progress, quiet, given.get("engine")) as view:
         is_shell = any(name in given for name in _SHELL if name != "map_output")
+        is_shell |= "map_output" in given and (not words or os.path.isdir(words[0]))
         commands = {name: given.pop(name) for name in _SHELL if name in given and is_shell}
         spec = partial(_spec, words, commands, _settings(given.pop("set", ())))
         options = Options.parse(given)

@@ -9,23 +9,24 @@ from contextlib import contextmanager, suppress
 from mrtree.errors import UsageError
 from mrtree.plan.stage import LookUp
 from mrtree.plan.tasks import fingerprint
-from mrtree.shell import syntax
+from mrtree.shell import placeholders
 from mrtree.text import printable
 from mrtree.worker import context
 
 
 class KeptFiles:
     def __init__(self, pattern: str, of_files: bool) -> None:
-        self._pattern, self._of_files = pattern, of_files
-        used = set(syntax.PLACEHOLDER.findall(pattern))
-        if unknown := sorted(used - {*syntax.NAMES, "{#}"}):
+        self.pattern, self._of_files = pattern, of_files
+        used = set(placeholders.pattern().findall(pattern))
+        if unknown := sorted(used - {*placeholders.NAME_PARTS, "{#}"}):
             raise UsageError(f"{unknown[0]} means nothing in --map-output")
         if not used:
             raise UsageError("--map-output must differ for each input, as in out/{/.}.txt")
 
     def path(self, name: str, item: int) -> str:
-        return syntax.PLACEHOLDER.sub(
-            lambda match: str(item + 1) if match[0] == "{#}" else syntax.NAMES[match[0]](name), self._pattern
+        return placeholders.pattern().sub(
+            lambda match: str(item + 1) if match[0] == "{#}" else placeholders.NAME_PARTS[match[0]](name),
+            self.pattern,
         )
 
     def note(self, path: str) -> None:

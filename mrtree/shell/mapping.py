@@ -9,54 +9,53 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from mrtree.errors import CallError, UsageError
-from mrtree.shell import streaming, syntax
+from mrtree.errors import CallError
+from mrtree.shell import placeholders, streaming, sweeps
+from mrtree.shell.command import Command, held, read_file, written_by
 from mrtree.shell.keeping import KeptFiles
-from mrtree.shell.running import Command, held, read_file, written_by
+from mrtree.shell.placeholders import NAME_PARTS, VARIABLES
 from mrtree.sources.compression import BLOCK
 from mrtree.sources.file import Chunk, File
 from mrtree.worker import context
 
-_NUMBERED = re.compile(r"\{#\}|PARALLEL_SEQ|mapred\w*_(partition|(task|tip|attempt)_id)")
-_ALLOWED = {
-    "file": [*syntax.NAMES, "{#}", "{%}", "{out}"],
-    "value": [*syntax.NAMES, "{#}", "{%}", "{out}"],
-    "line": [*syntax.NAMES, "{%}", "{out}"],
-    "chunk": ["{%}", "{out}"],
-}
-
 
 class Mapper:
-    """With no command, an item's result is the item itself. `suffix` is for an `{out}` that is not kept."""
+    """Runs the --map command on one item. With no command, an item's result is its own content.
 
-    def __init__(self, text: str | None, pattern: str | None, each: str, suffix: str) -> None:
-        self.command = None if text is None else Command("--map", text, _ALLOWED[each])
-        if pattern and each not in ("file", "value"):
-            raise UsageError(f"--map-output names a file for each input, so it cannot go with --each {each}")
-        self.kept = KeptFiles(pattern, each == "file") if pattern else None
-        self._uses = self.command.placeholders if self.command else set()
-        self._suffix = suffix if "{out}" in self._uses and not pattern else ""
-        self._numbers = syntax.in_arithmetic(text or "")
-        self.numbered = bool(_NUMBERED.search(f"{text} {pattern}"))
-        self.version = ascii((self.command and self.command.version, pattern, self._suffix))
+    `suffix` is that of a temporary `{out}` file. `sources` is the number of a sweep's sources, or 0.
+    """
+
+    def __init__(self, command: Command | None, files: KeptFiles | None, suffix: str, sources: int) -> None:
+        self.command, self.files, self._sources = command, files, sources
+        used = command.placeholders if command else frozenset()
+        self._writes_out = "{out}" in used
+        self._suffix = suffix if self._writes_out and not files else ""
+        # For each variable that holds a part of the name: its placeholder, the part, and the word.
+        self._name_parts = [
+            (placeholders.word_variable(part, index, sources), placeholder, part, index)
+            for placeholder in sorted(used)
+            for part, index in placeholders.name_parts(placeholder, sources)
+        ]
+        self.version = ascii((command and command.version, files and files.pattern, self._suffix))
 
     def whole(self, item: Any) -> list[tuple[str | None, Any]]:
-        """The mapper of a job that only maps."""
-        if self.kept:
+        """Return the one pair of a job that only maps: the item's name and the command's result."""
+        if self.files:
             deque(self.output(item, read_back=False), 0)
-            return [(name_of(item), b"")]
-        return [(name_of(item), held(self.output(item)))]
+            return [(_name_of(item), b"")]
+        return [(_name_of(item), held(self.output(item)))]
 
     def output(self, item: Any, read_back: bool = True) -> Iterator[bytes]:
+        """Run the command, and yield its result: its stdout, or the file that it wrote."""
         if not self.command:
             yield from _content(item)
-        elif self.kept:
-            path = self.kept.path(name_of(item) or "", context.current_call.get().item)
-            with self.kept.making(path) as unfinished:
+        elif self.files:
+            path = self.files.path(_name_of(item) or "", context.current_call.get().item)
+            with self.files.making(path) as unfinished:
                 self._run_into(unfinished, item)
-            self.kept.note(path)
+            self.files.note(path)
             yield from read_file(path) if read_back else ()
-        elif "{out}" in self._uses:
+        elif self._writes_out:
             with tempfile.TemporaryDirectory(dir=context.scratch()) as folder:
                 self._run_into(path := f"{folder}/out{self._suffix}", item)
                 yield from read_file(path)
@@ -65,7 +64,7 @@ class Mapper:
 
     def _run_into(self, path: str, item: Any) -> None:
         assert self.command
-        if "{out}" in self._uses:
+        if self._writes_out:
             written_by(self.command, self._run(item, path), path)
         else:
             with open(path, "wb") as file:
@@ -73,28 +72,35 @@ class Mapper:
 
     def _run(self, item: Any, out: str = "") -> Iterator[bytes]:
         assert self.command
-        call, named = context.current_call.get(), self._uses & syntax.NAMES.keys()
-        values = {"{#}": str(call.item + 1), "{%}": str(call.slot), "{out}": as_operand(out)}
-        for placeholder in named:
-            is_path = isinstance(item, File) and placeholder in ("{}", "{.}", "{//}")
-            text = syntax.NAMES[placeholder](item._location if isinstance(item, File) else item)
-            if placeholder in self._numbers and not re.fullmatch(r"\s*[-+]?\d+\s*", text):
+        call, variables = context.current_call.get(), streaming.variables(item)
+        variables[VARIABLES["{#}"]], variables[VARIABLES["{%}"]] = str(call.item + 1), str(call.slot)
+        variables[VARIABLES["{out}"]] = as_operand(out)
+        words = sweeps.words_of(item) if self._sources else [item]
+        for variable, placeholder, part, index in self._name_parts:
+            text = _file_part(item, part) if isinstance(item, File) else NAME_PARTS[part](words[index])
+            if placeholder in self.command.parsed.numbers and not re.fullmatch(r"\s*[-+]?\d+\s*", text):
                 raise CallError(f"{placeholder} stands in arithmetic, and is not a whole number")
-            values[placeholder] = as_operand(text) if is_path else text
-        variables = {syntax.VARIABLES[placeholder]: value for placeholder, value in values.items()}
-        return self.command.run(None if named else _content(item), variables | streaming.variables(item))
+            variables[variable] = text
+        return self.command.run(None if self._name_parts or self._sources else _content(item), variables)
 
 
-def name_of(item: File | Chunk | str) -> str | None:
-    return item._name if isinstance(item, File) else item if isinstance(item, str) else None
+def _name_of(item: File | Chunk | str) -> str | None:
+    return item.name if isinstance(item, File) else item if isinstance(item, str) else None
+
+
+def _file_part(file: File, part: str) -> str:
+    """Return a placeholder's text for a file. For a URL or a member, `{}` alone makes a local copy."""
+    text = NAME_PARTS[part](file._local() if part == "{}" or file._input.is_local else file.name)
+    return as_operand(text) if part in ("{}", "{.}", "{//}") else text
 
 
 def as_operand(path: str) -> str:
-    """So spelled that no command takes it for an option."""
+    """Return a spelling of `path` that no command takes for an option."""
     return f"./{path}" if path.startswith("-") else path
 
 
 def _content(item: File | Chunk | str) -> Iterable[bytes]:
+    """Yield what a command gets on stdin."""
     if isinstance(item, File):
         with item.open("rb") as file:
             yield from iter(partial(file.read, BLOCK), b"")

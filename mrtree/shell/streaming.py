@@ -1,4 +1,4 @@
-"""`key<TAB>value` lines between commands, by the conventions of Hadoop streaming."""
+"""Passes `key<TAB>value` lines between commands, by the conventions of Hadoop streaming."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
+from urllib.parse import quote_from_bytes
 
 from mrtree import reducers
 from mrtree.errors import CallError, UsageError
 from mrtree.formats.framing import LIMIT, TOO_LONG
 from mrtree.reducers import Reducer
-from mrtree.shell.running import Command, in_parts
+from mrtree.shell.command import Command, in_parts
 from mrtree.sources.file import Chunk, File
+from mrtree.sources.urls import is_url
 from mrtree.text import brief_repr
 from mrtree.worker import context
 
@@ -26,7 +27,7 @@ _NUMBER = re.compile(rb"\s*[-+]?(?:(\d+)|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s
 
 
 def built_in(text: str) -> Reducer[Any, Any, Any] | None:
-    """The reducer that `--reduce` names, if it is no command: `sum`, `top(3)`, `quantiles(0.5, 0.9)`."""
+    """Return the built-in reducer that `--reduce` names, if any: `sum`, `top(3)`, `quantiles(0.5, 0.9)`."""
     if match := re.fullmatch(r"(top|quantiles)(?:\((.*)\))?", text):
         try:
             numbers = list(map(int if match[1] == "top" else float, (match[2] or "").split(",")))
@@ -43,7 +44,7 @@ def takes_numbers(reducer: Reducer[Any, Any, Any]) -> bool:
 
 
 def pairs(output: Iterable[bytes]) -> Iterator[Pair]:
-    """A line ends at LF, CR or CRLF, and its key at the first tab."""
+    """Split a command's output into pairs. A line ends at LF, CR or CRLF, and its key at the first tab."""
     unfinished: list[bytes] = []
     for chunk in output:
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1  # a last CR may be half of a CRLF
@@ -61,7 +62,7 @@ def _split(lines: bytes) -> list[Pair]:
 
 
 def decoded(output: Iterable[bytes], numbers: bool) -> Iterator[tuple[str, Any]]:
-    """For a built-in reducer. Empty lines are passed over."""
+    """Yield the pairs of an output as text or numbers, for a built-in reducer. Empty lines are skipped."""
     for key, value in pairs(output):
         if not (key or value):
             continue
@@ -76,7 +77,7 @@ def decoded(output: Iterable[bytes], numbers: bool) -> Iterator[tuple[str, Any]]
 
 
 def combined(mapped: Iterator[Pair], combine: Command | None) -> Iterator[Pair]:
-    """The combiner gets one call's lines, sorted; in several portions, if they are many."""
+    """Pipe one call's pairs, sorted, through --combine. If they are many, do so in portions."""
     if not combine:
         yield from mapped
         return
@@ -94,6 +95,7 @@ def _portion(mapped: Iterator[Pair]) -> Iterator[Pair]:
 
 
 def reduced(groups: Iterable[tuple[bytes, Iterable[bytes]]], reduce: Command) -> Iterator[bytes]:
+    """Pipe all the sorted pairs through --reduce, and yield its stdout."""
     lines = _as_lines((key, value) for key, values in groups for value in values)
     return reduce.run(lines, _task_variables("r"))
 
@@ -103,19 +105,22 @@ def _as_lines(some: Iterable[Pair]) -> Iterator[bytes]:
 
 
 def variables(item: File | Chunk | str) -> dict[str, str]:
-    """A mapper's, under Hadoop's new names and its old ones."""
+    """Return the environment variables that Hadoop gives a mapper, under their new and old names."""
     found = _task_variables("m")
     if not isinstance(item, str):
-        path = item._location if isinstance(item, File) else context.source().path
-        about = {"file": Path(os.path.abspath(path)).as_uri()}
-        if isinstance(item, File):
-            about |= {"start": "0", "length": str(item._listed()[0])}
-        for name, value in about.items():
-            found[f"mapreduce_map_input_{name}"] = found[f"map_input_{name}"] = value
+        name = item.name if isinstance(item, File) else os.fspath(context.source().path)
+        if isinstance(item, File) and item._input.is_local:
+            name = item._input.location  # for stdin, the file that holds it
+        uri = name if is_url(name) else "file://" + quote_from_bytes(os.fsencode(os.path.abspath(name)))
+        found["mapreduce_map_input_file"] = found["map_input_file"] = uri
+    if isinstance(item, File):
+        found["mapreduce_map_input_start"] = found["map_input_start"] = "0"
+        found["mapreduce_map_input_length"] = found["map_input_length"] = str(item._input.size)
     return found
 
 
 def _task_variables(kind: str) -> dict[str, str]:
+    """Return Hadoop's ids for the current call. `kind` is "m" for a mapper and "r" for a reducer."""
     run, number = context.run_id(), context.current_call.get().item
     task, is_map = f"{run}_0001_{kind}_{number:06}", str(kind == "m").lower()
     names = {

@@ -97,7 +97,7 @@ def test_each_way_to_fail_costs_only_its_input(mr):
         ("yes | head -n 1", None),
         ("true && yes | cat | head -n 1", None),
         ("false | yes | head -n 1", "exited with code 1"),
-        ("yes | head -n 1 && echo more", "the rest was skipped"),
+        ("yes | head -n 1 && true", None),
         ("set -e; yes | head -n 1; echo more", "the rest was skipped"),
     ],
 )

@@ -1,0 +1,84 @@
+"""Sweeps: `::: a b ::: 1 2` runs a command for every combination of words, as GNU parallel does.
+
+A sweep is a job over values. Each value is one combination, with its words quoted as a shell would.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import shlex
+import stat
+import sys
+from collections.abc import Sequence
+from itertools import chain, product
+from typing import NamedTuple
+
+from mrtree.errors import MrtreeError, UsageError
+from mrtree.text import printable
+
+SEPARATORS = (":::", ":::+", "::::", "::::+")
+_MOST_COMBINATIONS = 10_000_000
+
+
+class Sweep(NamedTuple):
+    """The combinations of a command line, in order, and the number of words in each."""
+
+    combinations: list[str]
+    sources: int
+
+
+def expand(arguments: Sequence[str], allow_empty: bool = False) -> Sweep:
+    """Return the sweep that the INPUT arguments describe. The last source varies fastest."""
+    if arguments[0] not in SEPARATORS:
+        raise UsageError(
+            printable(f"{arguments[0]} stands before the first :::. Put every input after a :::")
+        )
+    groups: list[list[list[str]]] = []  # the sources of one group are linked: they advance together
+    starts = [at for at, word in enumerate(arguments) if word in SEPARATORS]
+    for start, stop in zip(starts, [*starts[1:], len(arguments)], strict=True):
+        separator, words = arguments[start], list(arguments[start + 1 : stop])
+        if separator.endswith("+") and not groups:
+            raise UsageError(f"{separator} pairs its values with the source before it, and there is none")
+        sources = list(map(_lines, words)) if separator.startswith("::::") else [words]
+        if not (sources and (allow_empty or all(sources))):
+            what = f"{separator} {words[sources.index([])]}" if words else separator
+            raise UsageError(printable(f"{what} gives no values, so there is nothing to run"))
+        if separator.endswith("+"):
+            groups[-1] += sources
+        else:
+            groups += [[source] for source in sources]
+    # As in GNU parallel, linked sources end with the shortest.
+    rows = [list(map(shlex.join, zip(*group, strict=False))) for group in groups]
+    if (total := math.prod(map(len, rows))) > _MOST_COMBINATIONS:
+        raise UsageError(f"this sweep has {total:,} combinations; the limit is {_MOST_COMBINATIONS:,}")
+    return Sweep(list(map(" ".join, product(*rows))), len(list(chain(*groups))))
+
+
+def _lines(path: str) -> list[str]:
+    """Return the lines of a `::::` file, or of stdin for `-`."""
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            text = file.read().decode("utf-8-sig", "surrogateescape")
+    except OSError as error:
+        raise MrtreeError(printable(f"cannot read :::: {path}: {error.strerror}")) from None
+    if "\0" in text:
+        raise MrtreeError(printable(f":::: {path} has a zero byte. It must be UTF-8 text, one value a line"))
+    return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
+
+
+def words_of(combination: str) -> list[str]:
+    return shlex.split(combination) if "'" in combination else combination.split(" ")
+
+
+def file_stamps(combination: str) -> bytes:
+    """Return the stamps of the words that name a file, so that a change to one makes its calls stale."""
+    stamps = []
+    for at, word in enumerate(words_of(combination)):
+        try:
+            it = os.stat(word)
+        except (OSError, ValueError):
+            continue
+        if stat.S_ISREG(it.st_mode):
+            stamps.append(b"%d %d %d %d %d" % (at, it.st_size, it.st_mtime_ns, it.st_ctime_ns, it.st_ino))
+    return b",".join(stamps)
