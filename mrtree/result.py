@@ -1,6 +1,7 @@
-"""What a library call returns: the answer's blocks, in a nameless temporary file of their own.
+"""`Result`: what a library call returns.
 
-So a `Result` holds no lock, and outlives its store and whatever a later run does to that.
+It copies the result's blocks to a nameless temporary file. So it holds no lock, and outlives its store and
+whatever a later run does to that.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import weakref
 from bisect import bisect_left
 from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
 from functools import cached_property
+from importlib.util import find_spec
 from itertools import chain, pairwise, starmap
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,8 +20,10 @@ from mrtree.blocks.codec import Columns, Run, decode, decode_keys
 from mrtree.blocks.held import in_memory
 from mrtree.blocks.keys import Rank, plain, rank
 from mrtree.blocks.writer import RunWriter
-from mrtree.errors import CallError
+from mrtree.errors import CallError, MrtreeError
 from mrtree.output import ResultRows
+from mrtree.output.destination import require_pyarrow
+from mrtree.output.parts import arrow_table
 from mrtree.store import addresses
 from mrtree.store.database import StoredBlocks
 
@@ -31,8 +35,8 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class _Spool:
-    """`blocks.encoding.Blocks`, in a file."""
+class _BlockFile:
+    """A store of blocks in a temporary file."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -49,25 +53,25 @@ class _Spool:
         return id
 
 
-def _copy(finished: Finished, top: int | None, spool: _Spool) -> Run:
+def _copy(finished: Finished, top: int | None, blocks: _BlockFile) -> Run:
     if top:
-        writer = RunWriter(spool, keyed=False)
+        writer = RunWriter(blocks, keyed=False)
         writer.add(*next(ResultRows(finished.columns).top(top).blocks()))
         return writer.finish()
     stored, run = StoredBlocks(finished.database), finished.run or ()
     wanted = {addresses.BLOCK + ref.id for ref in run}
     while wanted:
         for address in wanted:
-            spool.put(stored.get(address.removeprefix(addresses.BLOCK)))
+            blocks.put(stored.get(address.removeprefix(addresses.BLOCK)))
         wanted = finished.database.needs(wanted)
     return run
 
 
 class Result(Mapping[K, V]):
-    """A job's answer, as a read-only mapping that is read from disk as it is used.
+    """A job's result, as a read-only mapping that is read from disk as it is used.
 
     A map-only job or a generator reducer can give a key several rows. Iterating gives them all; looking such
-    a key up raises `ValueError`.
+    a key up raises `ValueError`. Records all have the key None, so read them with `values()`.
     """
 
     id: str
@@ -76,8 +80,9 @@ class Result(Mapping[K, V]):
 
     def __init__(self, finished: Finished, top: int | None) -> None:
         self.id, self.depth, self.failures = finished.record.id, finished.record.depth, finished.failures
-        self._spool = _Spool()
-        self._run = _copy(finished, top, self._spool)
+        self._shape, self._key_names = finished.record.shape, finished.record.key_names
+        self._blocks = _BlockFile()
+        self._run = _copy(finished, top, self._blocks)
         self._latest: tuple[int, dict[K, list[V]]] = -1, {}  # the block of the last look-up
 
     def __repr__(self) -> str:
@@ -110,18 +115,30 @@ class Result(Mapping[K, V]):
     def values(self) -> ValuesView[V]:
         return _Values(self)
 
+    def to_arrow(self) -> Any:
+        """Return a `pyarrow.Table` with the columns and types that `-o x.parquet` would hold."""
+        require_pyarrow("Result.to_arrow()")
+        return arrow_table(ResultRows.of(self._run, self._blocks, self._shape, self._key_names))
+
+    def to_pandas(self) -> Any:
+        """Return the `pandas.DataFrame` that reading `-o x.parquet` would give."""
+        require_pyarrow("Result.to_pandas()")
+        if not find_spec("pandas"):
+            raise MrtreeError("Result.to_pandas() needs pandas. Install it with: pip install pandas")
+        return self.to_arrow().to_pandas()
+
     def _key_columns(self) -> Iterator[list[Any]]:
-        return (decode_keys(self._spool.get(ref.id)) for ref in self._run)
+        return (decode_keys(self._blocks.get(ref.id)) for ref in self._run)
 
     def _columns(self, block: int) -> Columns:
-        return in_memory(decode(self._spool.get(self._run[block].id), self._spool))
+        return in_memory(decode(self._blocks.get(self._run[block].id), self._blocks))
 
     def _rows(self) -> Iterator[tuple[K, V]]:
         return chain.from_iterable(starmap(zip, map(self._columns, range(len(self._run)))))
 
     @cached_property
     def _spans(self) -> list[tuple[Rank, Rank]] | None:
-        """The least and the greatest key of each block, if the blocks are in key order."""
+        """The least and the greatest key of each block, or None if the blocks are not in key order."""
         if all(ref.first is not None or ref.last is not None for ref in self._run):
             return [(rank(ref.first), rank(ref.last)) for ref in self._run]
         spans = [(min(map(rank, keys)), max(map(rank, keys))) for keys in self._key_columns()]

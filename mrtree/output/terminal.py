@@ -1,20 +1,19 @@
-"""An answer as a person reads it on a terminal: its first rows, aligned and fitted to the width.
+"""The table that shows a result on a terminal: its first rows, aligned and fitted to the width.
 
-A table is for looking, so it may round and cut. It says when it has cut; files and pipes get everything.
+The table may round and cut, and says when it has cut. Files and pipes get everything.
 """
 
 import math
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import accumulate, islice
 from numbers import Number
 from typing import Any
 
-from mrtree.output.answer import ResultRows
-from mrtree.output.columns import Columns
-from mrtree.output.forms import NoForm
-from mrtree.output.texts import cell, heading
+from mrtree.output.columns import ColumnSurvey
+from mrtree.output.encoders import cell, heading
+from mrtree.output.rows import ResultRows, naming_bad_row
+from mrtree.output.values import NoForm
 from mrtree.text import count, printable, printable_lines
 
 ROWS = 200
@@ -22,22 +21,24 @@ _GAP = "  "
 _NARROWEST = 10
 
 
-def table(answer: ResultRows, width: int, limit: int = ROWS) -> Iterator[str]:
-    """The lines that show the first `limit` rows."""
-    rows = list(islice(answer.rows(), limit))
+def table(result: ResultRows, width: int, limit: int = ROWS) -> Iterator[str]:
+    """Yield the lines that show the first `limit` rows."""
+    rows = list(islice(result.rows(), limit))
     if not rows:
         yield "(no rows)"
         return
     left_out = []
-    if more := sum(len(keys) for keys, _ in answer.blocks()) - len(rows):
+    counts = (
+        (ref.rows for ref in result.stored[0]) if result.stored else (len(it) for it, _ in result.blocks())
+    )
+    if more := sum(counts) - len(rows):
         left_out.append(count(more, "more row"))
     if all(isinstance(value, str) for _, value in rows) and any(_is_long(value, width) for _, value in rows):
         for number, (key, text) in enumerate(rows):
             yield "\n" * (number > 0) + _fit(f"── {heading(key)} ", width, fill="─")
             yield printable_lines(text.rstrip("\n"))
     else:
-        block = [key for key, _ in rows], [value for _, value in rows]
-        yield from _grid(replace(answer, blocks=lambda: iter([block])), width, left_out)
+        yield from _grid(result.only(rows), width, left_out)
     if left_out:
         yield _fit(f"… {', '.join(left_out)}; -o FILE or a pipe gets everything", width).rstrip()
 
@@ -46,16 +47,33 @@ def _is_long(text: str, width: int) -> bool:
     return "\n" in text.rstrip("\n") or len(text) > width * 2 // 3
 
 
-def _grid(answer: ResultRows, width: int, left_out: list[str]) -> Iterator[str]:
-    layout = Columns.of(answer)
+def cells(result: ResultRows, width: int) -> tuple[list[str], list[list[str]], list[bool]]:
+    """Return a small result's header, the text of each row's cells, and which columns hold numbers."""
+    names, columns, numeric = _columns(result, width)
+    return names[: len(columns)], [list(row) for row in zip(*columns, strict=True)][1:], numeric
+
+
+def _columns(result: ResultRows, width: int) -> tuple[list[str], list[list[str]], list[bool]]:
+    """Return all the names; and for the columns that could fit, the name and cells, and which are numbers."""
+    survey, block = ColumnSurvey(), next(result.only(list(result.rows())).blocks())
+    naming_bad_row(survey.add, block)
+    layout = survey.columns(result)
     names = layout.header()
-    shown = names[: max(width // len(_GAP), 1)]  # no more could fit, so no more are formatted
-    cells = [row[: len(shown)] for row in answer.map(layout.cells)]
     texts, numeric = [], []
-    for index, (name, column) in enumerate(zip(shown, zip(*cells, strict=True), strict=True)):
+    shown = names[: max(width // len(_GAP), 1)]
+    for index, (name, column) in enumerate(zip(shown, layout.cells(*block), strict=False)):
         is_key = index < len(layout.key_names)  # a year or a port is a name, and gets no separators
         texts.append([printable(name), *(_show(value, width, is_key) for value in column)])
         numeric.append(all(isinstance(value, Number | None) for value in column))
+    return names, texts, numeric
+
+
+def _grid(result: ResultRows, width: int, left_out: list[str]) -> Iterator[str]:
+    """Yield the rows as aligned columns, and add to `left_out` what did not fit."""
+    names, texts, numeric = _columns(result, width)
+    if not names:
+        yield "(no columns)"
+        return
     natural = [max(map(_width, column)) for column in texts]
     # A cut number would read as another number, so only text is narrowed.
     least = [size if number else min(size, _NARROWEST) for size, number in zip(natural, numeric, strict=True)]

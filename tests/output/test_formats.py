@@ -182,7 +182,7 @@ def test_parquet_keeps_types_and_writes_mixed_columns_as_json(written):
         "day": [day, None],
         "when": ['"2024-01-02"', '"2024-01-02T03:00:00"'],
         "big": [str(2**70), "1"],
-        "inner": ['{"a":1}', None],
+        "inner": [{"a": 1}, None],
         "raw": [None, b"\xff"],
     }
     assert parquet.read_table(io.BytesIO(written("parquet", []))).column_names == ["key", "value"]

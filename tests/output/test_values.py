@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mrtree.output import NoForm, json_form, to_json
-from mrtree.output.jsons import encode_block
+from mrtree.output.encoders import JsonLines
 
 Point = namedtuple("Point", "x y")
 
@@ -86,7 +86,10 @@ def test_each_kind_of_value_has_one_form_on_every_path(value, text):
     assert to_json(value).decode() == text
     assert orjson.dumps(json_form(value)).decode() == text
     assert (
-        encode_block(["a", "b"], [1, value], "pairs").decode().endswith(f'\n{{"key":"b","value":{text}}}\n')
+        JsonLines(records=False)
+        .encode(["a", "b"], [1, value])
+        .decode()
+        .endswith(f'\n{{"key":"b","value":{text}}}\n')
     )
 
 
@@ -124,12 +127,14 @@ VALUES = st.recursive(
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.lists(st.tuples(TEXT | st.floats(allow_nan=False), VALUES), max_size=5))
 def test_json_lines_agree_with_the_standard_library(rows):
-    lines = encode_block([key for key, _ in rows], [value for _, value in rows], "pairs").splitlines()
+    lines = (
+        JsonLines(records=False).encode([key for key, _ in rows], [value for _, value in rows]).splitlines()
+    )
     expected = json.dumps([{"key": key, "value": value} for key, value in rows])
     assert list(map(json.loads, lines)) == json.loads(expected, parse_constant=str)
 
 
 def test_a_value_that_looks_like_rows_stays_on_its_line():
     rows = [{"key": 1}, {"key": 2}]
-    lines = encode_block(["a", "b"], [0, rows], "pairs").splitlines()
+    lines = JsonLines(records=False).encode(["a", "b"], [0, rows]).splitlines()
     assert [json.loads(line)["value"] for line in lines] == [0, rows]

@@ -1,33 +1,51 @@
-"""A job's result as the formats see it: rows that can be read any number of times, and are never all held."""
+"""A job's result as the formats see it: blocks of rows, which are never all in memory at once."""
 
 from __future__ import annotations
 
 import heapq
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise, starmap
+from itertools import chain, starmap
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from mrtree.blocks.codec import Blocks, Run, decode
+from mrtree.blocks.held import in_memory
 from mrtree.blocks.keys import rank
 from mrtree.errors import MrtreeError
-from mrtree.output.forms import NoForm
+from mrtree.output.values import NoForm
 from mrtree.text import printable
 
 if TYPE_CHECKING:
     from mrtree.plan.stage import Shape
 
 T = TypeVar("T")
+Block = tuple[list[Any], list[Any]]  # a column of keys, and a column of values
 
 
 @dataclass(frozen=True)
 class ResultRows:
-    """Each call of `blocks` starts a pass over the rows, in their final order, as (keys, values) columns."""
+    """The rows of a result. Each call of `blocks` starts a pass over them, in their final order."""
 
-    blocks: Callable[[], Iterator[tuple[list[Any], list[Any]]]]
+    blocks: Callable[[], Iterator[Block]]
     shape: Shape = "pairs"
     key_names: tuple[str, ...] = ()
+    stored: tuple[Run, Blocks] | None = None  # where `blocks` reads from, if the rows are in a store
+
+    @classmethod
+    def of(cls, run: Run, store: Blocks, shape: Shape = "pairs", key_names: Sequence[str] = ()) -> ResultRows:
+        """Return the rows of a stored run."""
+
+        def blocks() -> Iterator[Block]:
+            return (in_memory(decode(store.get(ref.id), store)) for ref in run)
+
+        return cls(blocks, shape, tuple(key_names), (run, store))
+
+    def only(self, rows: Sequence[tuple[Any, Any]]) -> ResultRows:
+        """Return a result of the same shape with these rows."""
+        block = [key for key, _ in rows], [value for _, value in rows]
+        return replace(self, blocks=lambda: iter([block]), stored=None)
 
     def rows(self) -> Iterator[tuple[Any, Any]]:
         return chain.from_iterable(starmap(zip, self.blocks()))
@@ -35,20 +53,7 @@ class ResultRows:
     def row_keys(self) -> Iterator[Any]:
         return chain.from_iterable(keys for keys, _ in self.blocks())
 
-    def map(self, convert: Callable[[Any, Any], T]) -> Iterator[T]:
-        """`convert(key, value)` of each row. A value that cannot be written is reported by its key."""
-        for key, value in self.rows():
-            try:
-                yield convert(key, value)
-            except NoForm as error:
-                raise unwritable(key, error) from None
-
     def has_distinct_keys(self) -> bool:
-        try:
-            if all(a < b for a, b in pairwise(self.row_keys())):
-                return True
-        except TypeError:
-            pass
         # Rows in input order can repeat a key anywhere. A nameless database keeps the keys seen on disk.
         import sqlite3
 
@@ -61,22 +66,31 @@ class ResultRows:
         return True
 
     def top(self, count: int) -> ResultRows:
-        """The rows with the largest values, largest first. Equal values keep their order, and NaN is last."""
+        """Return the rows with the largest values, largest first. Ties keep their order, and NaN is last."""
         try:
             rows = heapq.nlargest(count, self.rows(), key=_size)
         except (TypeError, ValueError) as error:
             raise MrtreeError(
                 f"--top needs values that can be compared, such as numbers: {printable(str(error))}"
             ) from None
-        block = [key for key, _ in rows], [value for _, value in rows]
-        return replace(self, blocks=lambda: iter([block]))
+        return self.only(rows)
 
 
-def unwritable(key: Any, error: NoForm) -> MrtreeError:
-    return MrtreeError(
-        f"the value of key {printable(_SHORT.repr(key))} cannot be written: {error}. "
-        "Convert it in the job, or write a .pkl file"
-    )
+def naming_bad_row(function: Callable[[list[Any], list[Any]], T], block: Block) -> T:
+    """Call a function with a whole block. If a value cannot be written, find its row and name that."""
+    try:
+        return function(*block)
+    except NoForm:
+        for key, value in zip(*block, strict=True):
+            try:
+                function([key], [value])
+            except NoForm as error:
+                row = _SHORT.repr(value) if key is None else f"of key {_SHORT.repr(key)}"
+                raise MrtreeError(
+                    f"the value {printable(row)} cannot be written: {error}. "
+                    "Convert it in the job, or write a .pkl file"
+                ) from None
+        raise
 
 
 _SHORT = reprlib.Repr()
@@ -92,7 +106,7 @@ def _size(row: tuple[Any, Any]) -> tuple[Any, ...]:
 
 
 def _identity(key: Any) -> str:
-    """Text that equal keys share: 1, 1.0 and True are one key."""
+    """Return the same text for equal keys: 1, 1.0 and True are one key."""
     if type(key) is tuple:
         return f"({','.join(map(_identity, key))})"
     kind = rank(key)[0]
