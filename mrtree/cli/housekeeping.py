@@ -1,51 +1,29 @@
-"""`rm` and `gc`."""
+"""What `rm` and `gc` do."""
 
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from pathlib import Path
 
 from mrtree import text
-from mrtree.cli.options import id_argument, takes
 from mrtree.errors import AlreadyRunning, MrtreeError
-
-if TYPE_CHECKING:
-    from pathlib import Path
+from mrtree.store import jobs
 
 
-@takes("state_dir")
-def rm(ids: Annotated[list[str], id_argument("ID...")], *, state_dir: str | None) -> None:
-    """Remove jobs and all their stored work. Inputs and outputs are not touched."""
-    from mrtree.store import jobs
-
+def remove(ids: list[str], state_dir: str | None) -> None:
+    """Remove the stores of these jobs. An unknown id is refused before anything is removed."""
     for folder in dict.fromkeys(jobs.find(jobs.state_folder(state_dir), id) for id in ids):
         jobs.remove(folder)
 
 
-@takes("quiet", "state_dir")
-def gc(
-    older_than: Annotated[
-        str | None,
-        typer.Option(
-            "--older-than", metavar="TIME", help="Also remove the jobs last run before this, such as 30d."
-        ),
-    ] = None,
-    *,
-    quiet: bool,
-    state_dir: str | None,
-) -> None:
-    """Give back the disk space that stores no longer use. Running jobs are left alone."""
-    from mrtree.store import jobs
-    from mrtree.text import parse_duration
-
-    since = None if older_than is None else time.time() - parse_duration(older_than, "--older-than")
+def collect_garbage(older_than: str | None, quiet: bool, state_dir: str | None) -> None:
+    """Compact every job's store, and remove the jobs that were last run more than `older_than` ago."""
+    since = None if older_than is None else time.time() - text.parse_duration(older_than, "--older-than")
     problems = []
     for folder in jobs.folders(jobs.state_folder(state_dir)):
         try:
             done = _collect(folder, since)
         except AlreadyRunning:
-            done = "running, left alone"
+            done = "in use, left alone"
         except (MrtreeError, OSError) as error:
             problems.append(str(error))
             continue
@@ -55,12 +33,11 @@ def gc(
         raise MrtreeError("\n".join(problems))
 
 
-def _collect(folder: "Path", since: float | None) -> str:
-    from mrtree.store import jobs
-
+def _collect(folder: Path, since: float | None) -> str:
+    """Remove or compact one store, and return what was done, in words."""
     before = jobs.size(folder)
     if since is not None:
-        last_run = folder.stat().st_mtime  # for want of a record
+        last_run = folder.stat().st_mtime  # if the store has no readable record
         with suppress(MrtreeError), jobs.StoredJob(folder) as job:
             last_run = max(job.record.started, job.record.updated)
         if last_run < since:

@@ -1,37 +1,19 @@
-"""Every option of the commands that run a job, declared once, in the order of their help.
+"""Every option that commands share, declared once, in the order and the sections of --help.
 
-A name here is a field of `mrtree.options.Options`, unless the command takes it out first.
+An option's name is a field of `mrtree.options.Options`, unless `running` handles the option itself. This
+module is loaded before anything else starts, so it imports nothing.
 """
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Annotated, Any
 
-import typer
-
-from mrtree.errors import MrtreeError, UsageError
-
-
-@dataclass(frozen=True)
 class Option:
-    spelling: str  # its flags, and then the name of its value if it takes one: "-o --output FILE"
-    help: str
-    repeats: bool = False
+    """One option. Its `spelling` is its flags, and then the name of its value if it takes one."""
 
-    @property
-    def flags(self) -> list[str]:
-        return [word for word in self.spelling.split() if word.startswith("-")]
-
-    @property
-    def metavar(self) -> str | None:
-        last = self.spelling.split()[-1]
-        return None if last.startswith("-") else last
-
-    @property
-    def name(self) -> str:
-        return self.flags[-1].lstrip("-").replace("-", "_")
+    def __init__(self, spelling: str, help: str, repeats: bool = False) -> None:
+        words = spelling.split()
+        self.flags = [word for word in words if word.startswith("-")]
+        self.metavar = None if words[-1].startswith("-") else words[-1]
+        self.name = self.flags[-1].lstrip("-").replace("-", "_")
+        self.help, self.repeats = help, repeats
 
 
 SECTIONS = {
@@ -167,61 +149,4 @@ SECTIONS = {
     ],
 }
 OPTIONS = {option.name: option for section in SECTIONS.values() for option in section}
-
-
-def takes(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command these options. Those that it does not name as parameters arrive in its `**given`."""
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        own = inspect.signature(command).parameters.values()
-        kept = [param for param in own if param.name not in names and param.kind != param.VAR_KEYWORD]
-        command.__signature__ = inspect.Signature([*kept, *_parameters(names)])  # type: ignore[attr-defined]
-        return command
-
-    return decorate
-
-
-def _parameters(names: tuple[str, ...]) -> Iterator[inspect.Parameter]:
-    for heading, section in SECTIONS.items():
-        for option in (option for option in section if option.name in names):
-            kind = bool if not option.metavar else list[str] | None if option.repeats else str | None
-            default = typer.Option(
-                None if option.metavar else False,
-                *option.flags,
-                metavar=option.metavar,
-                help=option.help,
-                rich_help_panel=heading,
-            )
-            yield inspect.Parameter(
-                option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind
-            )
-
-
-def typed(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Only the options that were given, with whole numbers as `int`. `Options` refuses any that is not."""
-    values = {name: value for name, value in given.items() if value or value == ""}
-    for name, value in values.items():
-        if OPTIONS[name].metavar == "N":
-            with suppress(ValueError):
-                values[name] = int(value)
-    if values.pop("no_header", False):
-        if "header" in values:
-            raise UsageError("--header and --no-header cannot both be given")
-        values["header"] = False
-    return values
-
-
-def _job_ids(ctx: typer.Context, incomplete: str) -> list[str]:
-    from mrtree.store import jobs
-
-    with suppress(MrtreeError, OSError):
-        folders = jobs.folders(jobs.state_folder(ctx.params.get("state_dir")))
-        return [folder.name for folder in folders if folder.name.startswith(incomplete)]
-    return []
-
-
-def id_argument(metavar: str = "ID", help: str = "A job's id, or any unique prefix of it.") -> Any:
-    return typer.Argument(metavar=metavar, help=help, autocompletion=_job_ids)
-
-
-JobId = Annotated[str, id_argument()]
+RUN_OPTIONS = tuple(name for name in OPTIONS if name != "keep_done")

@@ -1,140 +1,106 @@
-"""`run`, `resume` and `check`."""
+"""What `run`, `resume`, `check` and `result` do with a parsed command line.
+
+The workers start first, so the rest of mrtree is imported inside the functions, while they do.
+"""
+
+from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
-import typer
-
-from mrtree import views
-from mrtree.cli.framework import explain
-from mrtree.cli.options import OPTIONS, JobId, takes, typed
+from mrtree import engines, views
+from mrtree.cli.errors import message_of
+from mrtree.cli.options import OPTIONS
 from mrtree.errors import MrtreeError, UsageError, exit_code
+from mrtree.options import Options
 
 if TYPE_CHECKING:
-    from mrtree.options import Options
     from mrtree.plan.events import View
     from mrtree.plan.stage import JobSpec
 
-_SHELL = ("map", "map_output", "combine", "reduce", "merge")
+_COMMANDS = ("map", "combine", "reduce", "merge")
+_SWEEP = (":::", ":::+", "::::", "::::+")
 
 
-@takes(*(name for name in OPTIONS if name != "keep_done"))
-def run(
-    job: Annotated[
-        str | None,
-        typer.Argument(metavar="JOB", help="job.py, job.py:name, pipeline.yaml, or a built-in job."),
-    ] = None,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="INPUT...", help="Files, folders and globs, in order."),
-    ] = None,
-    *,
-    dry_run: bool,
-    progress: str | None,
-    quiet: bool,
-    **given: Any,
-) -> None:
-    """Run a job, and reuse all that is stored of it.
+def run(words: list[str], arguments: Mapping[str, Any]) -> int:
+    """Run a job, or preview it. `words` are JOB and the INPUTs."""
+    given = _given(arguments)
 
-    The built-in jobs are wordcount, extensions, duplicates, index, stats and summarize.
-
-    \b
-      mrtree run wordcount docs/ --top 20
-      mrtree run stats sales.csv --set by=region --set of=amount
-      mrtree run job.py logs/ --include '*.gz' -o report.csv
-      mrtree run --map 'sort {}' --merge 'sort -m {in}' parts/ -o sorted.txt
-    """
-    from mrtree.options import Options
-
-    given = typed(given)
-    words = [*([] if job is None else [job]), *(inputs or ())]
-    with _view(progress, quiet, given.get("engine")) as view:
-        is_shell = any(name in given for name in _SHELL if name != "map_output")
-        is_shell |= "map_output" in given and (not words or os.path.isdir(words[0]))
-        commands = {name: given.pop(name) for name in _SHELL if name in given and is_shell}
-        spec = partial(_spec, words, commands, _settings(given.pop("set", ())))
+    def run_in(view: View) -> None:
+        dry_run, settings = given.pop("dry_run", False), _settings(given.pop("set", ()))
+        commands = _take_commands(given, words)
         options = Options.parse(given)
         if dry_run:
-            _preview(*spec(), options)
-        else:
-            _start(spec, "" if commands else job or "", options, view)
+            _preview(*_job(words, commands, settings, options), options)
+            return
+
+        from mrtree.runs.signals import interruptible
+
+        job = "" if commands else "".join(words[:1])
+        with interruptible(), engines.started(options, job=job) as make_engine:
+            from mrtree.runs import commands as runs
+
+            runs.start(*_job(words, commands, settings, options), options, make_engine(), view)
+
+    return _with_view(given, run_in)
 
 
-def _start(
-    spec: Callable[[], tuple["JobSpec", list[str]]], job: str, options: "Options", view: "View"
-) -> None:
-    from mrtree import engines
-    from mrtree.runs.signals import interruptible
+def resume(id: str, arguments: Mapping[str, Any]) -> int:
+    from mrtree.runs import commands as runs
 
-    with interruptible(), engines.started(options, job=job) as make_engine:
-        from mrtree.runs import commands as runs
-
-        runs.start(*spec(), options, make_engine(), view)
+    given = _given(arguments)
+    keep_done = given.pop("keep_done", False)
+    return _with_view(given, lambda view: runs.resume(id, given, keep_done, view))
 
 
-def _preview(spec: "JobSpec", inputs: list[str], options: "Options") -> None:
+def check(job: str, inputs: Sequence[str], arguments: Mapping[str, Any]) -> int:
+    from mrtree.inspection.check import check
+    from mrtree.loader import spec_for
+    from mrtree.views.check import check_lines
+    from mrtree.views.printing import print_lines
+
+    given = _given(arguments)
+    spec = spec_for(job, _settings(given.pop("set", ())))
+    stages = check(spec, inputs, Options.parse(given))
+    print_lines(check_lines(stages))
+    return int(any(stage.findings for stage in stages))
+
+
+def result(id: str, arguments: Mapping[str, Any]) -> None:
+    from mrtree.runs import commands as runs
+
+    runs.write_result(id, Options.parse(_given(arguments)))
+
+
+def _preview(spec: JobSpec, inputs: list[str], options: Options) -> None:
     from mrtree.inspection.dry_run import preview
     from mrtree.views.dry_run import dry_run_lines
     from mrtree.views.printing import page_width, print_lines
 
+    if options.watch:
+        raise UsageError("--dry-run runs nothing, so it cannot go with --watch")
     print_lines(dry_run_lines(preview(spec, inputs, options), page_width()))
 
 
-@takes(
-    *("output", "format", "top", "allow_incomplete", "retries", "timeout", "memory", "tolerate"),
-    *("workers", "concurrency", "rate", "engine", "address", "keep_done", "api_base", "token_budget"),
-    *("shard_size", "raw_cells", "price", "budget"),
-    *("progress", "quiet", "state_dir"),
-)
-def resume(id: JobId, *, keep_done: bool, progress: str | None, quiet: bool, **given: Any) -> None:
-    """Finish a job: do what is missing or failed.
-
-    It keeps the job's manifest, options and working folder, and works from any folder. An option given here
-    replaces the saved one.
-    """
-    from mrtree.runs import commands as runs
-
-    given = typed(given)
-    with _view(progress, quiet, given.get("engine")) as view:
-        runs.resume(id, given, keep_done, view)
-
-
-@takes(
-    *("set", "each", "encoding", "delimiter", "manifest", "null", "root", "include", "exclude", "hidden"),
-    *("limit", "members", "batch", "header", "no_header", "names", "quote", "escape", "comment", "skip"),
-    *("columns", "sheet"),
-)
-def check(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="job.py, job.py:name, or a built-in job.")],
-    inputs: Annotated[
-        list[str] | None, typer.Argument(metavar="INPUT...", help="Files, folders and globs to sample.")
-    ] = None,
-    **given: Any,
-) -> None:
-    """Test on a sample whether a job is safe to run as a tree.
-
-    It runs the mapper twice, in this process, and compares a flat reduce with many trees. It stores nothing,
-    and exits 1 if it finds a fault.
-    """
-    from mrtree.inspection.check import check
-    from mrtree.loader import spec_for
-    from mrtree.options import Options
-    from mrtree.views.check import check_lines
-    from mrtree.views.printing import print_lines
-
-    given = typed(given)
-    spec = spec_for(job, _settings(given.pop("set", ())))
-    stages = check(spec, inputs or (), Options.parse(given))
-    print_lines(check_lines(stages))
-    if any(stage.findings for stage in stages):
-        raise typer.Exit(1)
+def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return only the options that were given, with whole numbers as `int`. `Options` checks the rest."""
+    given = {name: value for name, value in arguments.items() if value or value == ""}
+    for name, value in given.items():
+        if OPTIONS[name].metavar == "N":
+            with suppress(ValueError):
+                given[name] = int(value)
+    if given.pop("no_header", False):
+        if "header" in given:
+            raise UsageError("--header and --no-header cannot both be given")
+        given["header"] = False
+    return given
 
 
 def _settings(pairs: Sequence[str]) -> dict[str, str]:
+    """Return the job's parameters from the values of --set."""
     settings: dict[str, str] = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")
@@ -146,44 +112,69 @@ def _settings(pairs: Sequence[str]) -> dict[str, str]:
     return settings
 
 
-def _spec(
-    words: list[str], commands: dict[str, str], settings: dict[str, str]
-) -> tuple["JobSpec", list[str]]:
-    """The job, and the words that are its inputs."""
+def _take_commands(given: dict[str, Any], words: list[str]) -> dict[str, str]:
+    """Remove a shell job's own options from `given`, and return them. For any other job, return {}."""
+    commands = {name: given.pop(name) for name in _COMMANDS if name in given}
+    if "map_output" in given and (commands or not words or os.path.isdir(words[0])):
+        commands["map_output"] = given.pop("map_output")
+    return commands
+
+
+def _job(
+    words: list[str], commands: dict[str, str], settings: dict[str, str], options: Options
+) -> tuple[JobSpec, list[str]]:
+    """Return the job's spec and its inputs."""
     from mrtree.loader import spec_for
     from mrtree.plan.stage import JobSpec
 
-    if commands and settings:
+    is_sweep = any(word in _SWEEP for word in words)
+    if not commands:
+        if not words:
+            raise UsageError("Name a job, or give --map or --merge. For example: mrtree run wordcount docs/")
+        if is_sweep:
+            raise UsageError("::: gives its words to a command, so it needs --map")
+        return spec_for(words[0], settings), words[1:]
+    if settings:
         raise UsageError("--set is for a job's parameters; a shell job has none")
-    if commands and (loose := next((it for it in words if it in ("{}", "{in}", "{out}")), None)):
+    if loose := next((it for it in words if it in ("{}", "{in}", "{out}")), None):
         raise UsageError(
             f"{loose} stands among the inputs. Put the whole command in quotes: --map 'wc -l {{}}'"
         )
-    if commands:
+    if not is_sweep:
         return JobSpec("shell", settings=commands), words
-    if not words:
-        raise UsageError("Name a job, or give --map or --merge. For example: mrtree run wordcount docs/")
-    return spec_for(words[0], settings), words[1:]
+
+    from mrtree.shell import sweeps
+
+    if options.manifest:
+        raise UsageError("::: cannot go with --manifest. To read values from a file, write :::: FILE")
+    sweep = sweeps.expand(words, options.allow_empty)
+    # The values are not part of a sweep's id, so that more can be added. The working folder is.
+    about = {"sources": str(sweep.sources), "folder": os.getcwd()}
+    return JobSpec("shell", settings=commands | about), sweep.combinations
 
 
-@contextmanager
-def _view(name: str | None, quiet: bool, engine: str | None) -> Iterator["View"]:
+def _with_view(given: dict[str, Any], action: Callable[[View], None]) -> int:
+    """Call `action` with the view that --progress and --quiet ask for, which are removed from `given`."""
+    name, quiet = given.pop("progress", None), given.pop("quiet", False)
     if name is None:
-        # An inline job shares the terminal: its prints and its debugger would tear the tree.
-        name = "tree" if views.is_terminal(sys.stderr) and engine != "inline" else "plain"
+        # An inline job shares the terminal: its prints and its debugger would break up the live tree.
+        name = "tree" if views.is_terminal(sys.stderr) and given.get("engine") != "inline" else "plain"
     if name not in views.VIEWS:
         raise UsageError(f"progress must be one of {', '.join(views.VIEWS)}, not {name!r}")
-    if quiet:
-        yield lambda event: None
-        return
     try:
-        with views.open_view(name, sys.stderr) as view:
-            yield view
+        with _silent_view() if quiet else views.open_view(name, sys.stderr) as view:
+            action(view)
     except (MrtreeError, OSError) as error:
-        if name != "json" or isinstance(error, BrokenPipeError):
+        if quiet or name != "json" or isinstance(error, BrokenPipeError):
             raise
         from mrtree.views.jsonl import emit
 
-        # Whoever reads the events can count on every line being one.
-        emit(sys.stderr, "error", message=explain(error), exit_code=exit_code(error))
-        raise typer.Exit(exit_code(error)) from None
+        # A program that reads the events can count on every line being one.
+        emit(sys.stderr, "error", message=message_of(error), exit_code=exit_code(error))
+        return exit_code(error)
+    return 0
+
+
+@contextmanager
+def _silent_view() -> Iterator[View]:
+    yield lambda event: None

@@ -76,6 +76,15 @@ def ancestors(node: Node | None) -> Iterator[Node]:
         node = node.parent
 
 
+def _statement(node: Node) -> Iterator[Node]:
+    """Yield a node and those that hold it, up to the statement at the top level of the script."""
+    while node.parent:
+        yield node
+        node = node.parent
+    if node.is_error:
+        yield node
+
+
 class Script:
     """Shell text and its syntax tree. With `sources` None, braces are never placeholders."""
 
@@ -154,7 +163,7 @@ class Script:
         for node in walk(self.root):
             if node.type == "command" and (words := self.inner_script(node)):
                 edits += self._inner_edits(words, pipefail and self.unquoted(self.words(node)[0]) == "eval")
-            elif node.type in ("|", "|&") and pipefail and not self.root.has_error:
+            elif node.type in ("|", "|&") and pipefail and not any(it.has_error for it in _statement(node)):
                 edits += self._producer_edits(node)
         replaced = {edit.start for edit in edits if edit.stop > edit.start}
         for start, placeholder in self.placeholders.items():
