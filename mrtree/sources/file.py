@@ -22,7 +22,7 @@ from mrtree.deps.reads import BYTES, CONTENT, NAME, STAMP
 from mrtree.errors import CallError
 from mrtree.sources import compression, stamps
 from mrtree.sources.compression import BLOCK, MAGIC, STDIN, SUFFIXES
-from mrtree.sources.inputs import Input, Sources, prefetched, stat
+from mrtree.sources.inputs import Input, Sources, current, prefetched
 from mrtree.sources.local import read_unchanged
 from mrtree.sources.stamps import PACKED, TAR_MEMBER, Stamp
 from mrtree.sources.streams import ARCHIVE, HEAD, UNSUPPORTED, Joined, Window, refuse_archive, undecodable
@@ -151,12 +151,9 @@ class File:
         if self._stamp:
             self._source_input = Input(self._name, self._location, self._stamp)
             return self._source_input
-        if not is_url(self._location):
-            return Input(self._name, self._location, stamps.from_status(os.stat(self._location)))
-        packed, errors = stat([self._location])
-        if errors:
-            raise CallError(errors[0])
-        return Input(self._name, self._location, PACKED.unpack(packed))
+        if is_url(self._location):
+            return current(self._location)
+        return Input(self._name, self._location, stamps.from_status(os.stat(self._location)))
 
     def _listed(self) -> Stamp:
         return self._input.stamp

@@ -10,14 +10,17 @@ import fnmatch
 import os
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 
+from mrtree.blocks.kernel import compiled
 from mrtree.errors import MrtreeError
 from mrtree.text import printable
 
 _RUN = 8192  # the most paths that are made at once
 _PARQUET = (".parquet", ".parq", ".pq")
-_BOOKKEEPING = re.compile(r"_(SUCCESS|(common_|spark_)?metadata|temporary|(started|committed)_\w+)")
+BOOKKEEPING = re.compile(r"_(SUCCESS|(common_|spark_)?metadata|temporary|(started|committed)_\w+)")
 
 
 def is_glob(argument: str) -> bool:
@@ -109,8 +112,9 @@ class Walker:
                 self._skip(prefix + name)
                 others.discard(name)
             del names[hidden]
-        if bookkeeping := parquet_bookkeeping(names, others):
-            names, others = [name for name in names if name not in bookkeeping], others - bookkeeping
+            if bookkeeping := _parquet_bookkeeping(prefix, names):
+                self.skipped.update(os.path.abspath(prefix + name) for name in bookkeeping)
+                names, others = [name for name in names if name not in bookkeeping], others - bookkeeping
         folders = {name for name in others if not self._links_to_input(prefix + name)}
         start = 0
         for stop in (*sorted(bisect_left(names, name) for name in folders), len(names)):
@@ -156,13 +160,11 @@ class Walker:
                 yield literal, False
             return
         names, others = self._enter(folder, set())
-        bookkeeping = () if part[0] == "_" else parquet_bookkeeping(names, others)
+        bookkeeping = () if part[0] == "_" or self._hidden else _parquet_bookkeeping(folder, names)
         for name in filter(re.compile(fnmatch.translate(part)).match, names):
             path = folder + name
-            if name[0] == "." and part[0] != "." and not self._hidden:
+            if (name[0] == "." and part[0] != "." and not self._hidden) or name in bookkeeping:
                 self._skip(path)
-            elif name in bookkeeping:
-                continue
             elif name not in others or self._links_to_input(path):
                 yield path, False
             elif os.path.isdir(path) and not self._filters.excludes(path):
@@ -177,11 +179,12 @@ class Walker:
             names, others = self._enter(folder, entered)
             if names:
                 found.append(folder)
-            for name in sorted(others - parquet_bookkeeping(names, others), reverse=True):
+            bookkeeping = _parquet_bookkeeping(folder, names)
+            for name in sorted(others, reverse=True):
                 path = folder + name
                 if not os.path.isdir(path):
                     continue
-                if name[0] == "." and not self._hidden:
+                if (name[0] == "." or name in bookkeeping) and not self._hidden:
                     self._skip(path)
                 elif not self._filters.excludes(path):
                     stack.append(path + "/")
@@ -233,16 +236,24 @@ def read_folder_in_python(folder: str) -> tuple[list[str], set[str]]:
     return names, others
 
 
-read_folder = read_folder_in_python
+_native = compiled("mrtree.sources._files")
+read_folder: Callable[[str], tuple[list[str], set[str]]] = (
+    _native.read_folder if _native else read_folder_in_python
+)
 
 
-def parquet_bookkeeping(names: list[str], folders: Container[str]) -> set[str]:
-    """Return the entries, such as `_SUCCESS`, that Spark and its kin keep beside Parquet files.
+def _parquet_bookkeeping(folder: str, names: list[str]) -> set[str]:
+    """Return the entries, such as `_SUCCESS`, that Spark and the like keep in a folder of Parquet files."""
+    found = set(filter(BOOKKEEPING.fullmatch, names[bisect_left(names, "_") : bisect_left(names, "`")]))
+    return found if found and _holds_parquet(folder, names) else set()
 
-    `names` is one folder's sorted entries. It is taken for a Parquet folder if it holds Parquet files or
-    `key=value` folders.
-    """
-    found = set(filter(_BOOKKEEPING.fullmatch, names[bisect_left(names, "_") : bisect_left(names, "`")]))
-    if found and any(name.endswith(_PARQUET) or ("=" in name and name in folders) for name in names):
-        return found
-    return set()
+
+def _holds_parquet(folder: str, names: list[str], depth: int = 8) -> bool:
+    """Return whether a folder holds Parquet files, itself or in its first `key=value` folders."""
+    if any(name.lower().endswith(_PARQUET) for name in names):
+        return True
+    for name in islice((name for name in names if "=" in name), 2 if depth else 0):
+        with suppress(OSError):
+            if _holds_parquet(f"{folder}{name}/", sorted(os.listdir(folder + name)), depth - 1):
+                return True
+    return False

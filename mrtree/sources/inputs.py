@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import os
+import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128
 
@@ -12,10 +14,20 @@ from mrtree.errors import CallError
 from mrtree.sources import compression, stamps
 from mrtree.sources.compression import BLOCK
 from mrtree.sources.local import LocalFiles, LocalReader
-from mrtree.sources.source import Reader, Source
-from mrtree.sources.stamps import Stamp, Stamps
+from mrtree.sources.source import BytesReader, Reader, Source, blocks_of, pack, unpack
+from mrtree.sources.stamps import OBJECT, Stamp, Stamps
 from mrtree.sources.streams import HEAD, Window
 from mrtree.sources.urls import is_url
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from mrtree.sources.archive import Archives
+    from mrtree.sources.remote import RemoteObjects
+    from mrtree.sources.scratch import Scratch
+
+_SMALL = 4 << 20  # a remote object or a member up to this size is fetched whole, and once
+_AHEAD, _BYTES_AHEAD = 64, 32 << 20  # how far `prefetched` runs ahead
 
 
 class Sources:
@@ -26,22 +38,85 @@ class Sources:
     """
 
     def __init__(self, scratch: str | None = None, indexes: str | None = None) -> None:
-        self.scratch, self.indexes = scratch, indexes
         self.local = LocalFiles()
+        self._folders = scratch, indexes
+        # The others are slow to import, and are made on first use.
+        self._scratch: Scratch | None = None
+        self._remote: RemoteObjects | None = None
+        self._archives: Archives | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def scratch(self) -> Scratch:
+        from mrtree.sources.scratch import Scratch
+
+        with self._lock:
+            self._scratch = self._scratch or Scratch(self._folders[0])
+            return self._scratch
+
+    @property
+    def remote(self) -> RemoteObjects:
+        from mrtree.sources.remote import RemoteObjects
+
+        with self._lock:
+            self._remote = self._remote or RemoteObjects()
+            return self._remote
+
+    @property
+    def archives(self) -> Archives:
+        from mrtree.sources.archive import Archives
+
+        with self._lock:
+            self._archives = self._archives or Archives(self._of_name, self.scratch, self._folders[1])
+            return self._archives
 
     def of(self, stamp: Stamp) -> Source:
         """Return the source that made a stamp."""
-        return self.local
+        if stamps.is_local(stamp):
+            return self.local
+        return self.remote if stamp[3] == OBJECT else self.archives
 
     def close(self) -> None:
-        pass
+        """Drop connections and open archives. They are made again if they are needed."""
+        for opened in self._archives, self._remote, self._scratch:
+            if opened:
+                opened.close()
+        self._archives = self._remote = self._scratch = None
+
+    def _of_name(self, name: str) -> Source:
+        return self.remote if is_url(name) else self.local
 
 
 def stat(
     names: Sequence[str], locations: Sequence[str] | None = None, sources: Sources | None = None
 ) -> Stamps:
     """Stamp inputs of any source. `locations` differs from `names` only for stdin."""
-    return (sources or Sources()).local.stat(locations or names)
+    names, sources = locations or names, sources or Sources()
+    if "://" in "\0".join(names):
+        found: dict[str, Stamp | str] = {}
+        for source, remote in (sources.local, False), (sources.remote, True):
+            some = [name for name in names if is_url(name) == remote]
+            found.update(zip(some, unpack(source.stat(some)), strict=True))
+        stamped = pack(map(found.__getitem__, names))
+    else:
+        stamped = sources.local.stat(names)
+    if not stamped.errors:
+        return stamped
+    # A name that is not a file may be that of a member of an archive.
+    merged = unpack(stamped)
+    members = unpack(sources.archives.stat([names[at] for at in stamped.errors]))
+    for at, member in zip(stamped.errors, members, strict=True):
+        merged[at] = member or merged[at]
+    return pack(merged)
+
+
+def current(name: str, sources: Sources | None = None) -> Input:
+    """Stamp one name, and return it as an input. Raise `CallError` if it has no stamp."""
+    sources = sources or Sources()
+    [stamp] = unpack(stat([name], None, sources))
+    if isinstance(stamp, str):
+        raise CallError(stamp)
+    return Input(name, name, stamp, sources)
 
 
 class Input:
@@ -51,7 +126,7 @@ class Input:
     `stamp`, as `stamps.renew` describes.
     """
 
-    __slots__ = ("_head", "_sources", "location", "name", "renewed", "stamp")
+    __slots__ = ("_data", "_download", "_head", "_sources", "location", "name", "renewed", "stamp")
 
     def __init__(self, name: str, location: str, stamp: Stamp, sources: Sources | None = None) -> None:
         self.name = name
@@ -60,6 +135,8 @@ class Input:
         self.renewed = False  # whether an open found that the file had grown, or had a new ctime
         self._sources = sources or Sources()
         self._head: bytes | None = None
+        self._data: bytes | None = None  # all of a small remote object or member
+        self._download: Future[bytes] | None = None
 
     @property
     def size(self) -> int:
@@ -90,20 +167,28 @@ class Input:
 
     def open(self, start: int = 0, stop: int | None = None) -> Window:
         """Open the raw bytes as a seekable file that starts at position `start` and ends at `stop`."""
-        return Window(self.reader(), start, stop)
+        return Window(self.reader(stop), start, stop)
 
-    def reader(self) -> Reader:
-        """Open the raw bytes for reads by position."""
-        reader = self._sources.of(self.stamp).open(self.location, self.stamp)
+    def reader(self, stop: int | None = None) -> Reader:
+        """Open the raw bytes for reads by position. Nothing past `stop` is read ahead."""
+        if (
+            self.size <= _SMALL
+            and not self.is_local
+            and (stop in (None, self.size) or self._data or self._download)
+        ):
+            if self._data is None:
+                download, self._download = self._download, None
+                self._data = download.result() if download else self._fetch()
+            return BytesReader(self._data, self.stamp)
+        reader = self._sources.of(self.stamp).open(self.location, self.stamp, stop)
         self.stamp = reader.stamp
         self.renewed |= isinstance(reader, LocalReader) and reader.moved
         return reader
 
     def blocks(self) -> Iterator[bytes]:
         """Yield the raw bytes in blocks."""
-        with self.open() as file:
-            while block := file.read(BLOCK):
-                yield block
+        with closing(self.reader()) as reader:
+            yield from blocks_of(reader)
 
     def content(self) -> Iterator[bytes]:
         """Yield the decompressed bytes in blocks, none of them empty."""
@@ -137,22 +222,36 @@ class Input:
             yield self.location
             stamps.verify_path(self.location, self.stamp)
             return
-        import tempfile
-
-        base = self.name.rpartition("/")[2]
-        if base in ("", ".", "..") or "\0" in base:
-            raise CallError("its name cannot be the name of a local file")
-        if scratch := self._sources.scratch:
-            os.makedirs(scratch, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix="mrtree-copy-", dir=scratch, ignore_cleanup_errors=True
-        ) as folder:
-            path = os.path.join(os.path.abspath(folder), base)
-            with open(path, "xb") as copy:
-                copy.writelines(self.blocks())
+        with self._sources.scratch.private_copy(self.name, self.blocks()) as path:
             yield path
+
+    def _fetch(self) -> bytes:
+        with closing(self._sources.of(self.stamp).open(self.location, self.stamp)) as reader:
+            return reader.read_at(0, self.size)
 
 
 def prefetched(inputs: Iterable[Input]) -> Iterator[Input]:
-    """Yield the inputs in order, while the small remote ones among the next few are being downloaded."""
-    yield from inputs
+    """Yield the inputs in order, while the small remote objects among the next few are being downloaded.
+
+    A download that fails raises when its input is read, so that the right input is blamed.
+    """
+    waiting: deque[Input] = deque()
+    size = 0
+    try:
+        for input in inputs:
+            if input.stamp[3] == OBJECT and 0 < input.size <= _SMALL and input._data is None:
+                input._download = input._sources.remote.threads.submit(input._fetch)
+            elif not waiting:
+                yield input
+                continue
+            waiting.append(input)
+            size += input.size
+            while len(waiting) > _AHEAD or size > _BYTES_AHEAD:
+                size -= waiting[0].size
+                yield waiting.popleft()
+        while waiting:
+            yield waiting.popleft()
+    finally:
+        for input in waiting:
+            if input._download and input._download.cancel():
+                input._download = None

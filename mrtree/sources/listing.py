@@ -1,33 +1,36 @@
-"""The ordered list of a job's inputs, made page by page from its INPUT arguments and `--manifest`.
-
-Two names are one input if they have the same last part and their folders are the same real folder. So links
-are resolved once for each folder, and listing a file costs no system call of its own.
-"""
+"""The ordered list of a job's inputs, made page by page from its INPUT arguments and `--manifest`."""
 
 from __future__ import annotations
 
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Any, Literal, NamedTuple
 
 from mrtree import text
-from mrtree.errors import MrtreeError, UsageError
+from mrtree.errors import CallError, MrtreeError, UsageError
 from mrtree.options import Options
-from mrtree.sources import manifest_files, stamps
+from mrtree.sources import manifest_files, stamps, urls
 from mrtree.sources.compression import STDIN
-from mrtree.sources.folders import Filters, Walker, is_glob
-from mrtree.sources.inputs import Input, Sources
-from mrtree.sources.source import Page
+from mrtree.sources.folders import BOOKKEEPING, Filters, Walker, is_glob
+from mrtree.sources.inputs import Input, Sources, current
+from mrtree.sources.repeats import SeenFiles, by_folder
+from mrtree.sources.source import Page, cause, pack
+from mrtree.sources.stamps import Stamp
+from mrtree.sources.urls import is_url
 
 _FIRST_PAGE, _PAGE = 256, 8192  # pages double in size from one to the other, so that mapping starts soon
+
+
+_Stamped = dict[str, Stamp | str]  # names, each with its stamp or the reason why it cannot be read
+_Run = list[str] | _Stamped  # some consecutive inputs
 
 
 class _Origin(NamedTuple):
     """One INPUT argument, or the manifest."""
 
-    kind: Literal["stdin", "glob", "folder", "file", "manifest", "value"]
+    kind: Literal["stdin", "glob", "folder", "file", "url", "manifest", "value"]
     argument: str  # as it was given
     path: str  # with `~` expanded; for a manifest that is a pipe, the copy of it
 
@@ -68,7 +71,9 @@ class Listing:
             raise MrtreeError("no inputs; name files, folders or globs, or pass --manifest")
         self.sources = _sources(self._origins, options.root)  # where the inputs come from, for the job's id
         self.has_stdin = any(origin.kind == "stdin" for origin in self._origins)
-        self.is_remote = False  # whether every input is a URL
+        if self.has_stdin and options.members:
+            raise UsageError("--members cannot read an archive from stdin; save it to a file first")
+        self.is_remote = not values and all(is_url(origin.path) for origin in self._origins)
         # These are known after the last page.
         self.hidden = 0  # entries that were skipped for their leading dot
         self.filtered = 0  # files that were named as arguments, and that a filter left out
@@ -76,22 +81,19 @@ class Listing:
 
     def pages(self, sources: Sources | None = None) -> Iterator[Page]:
         """Yield the inputs in their final order. Raise if there are none, unless that is allowed."""
-        size, listed = _FIRST_PAGE, 0
-        for root, runs in self._value_runs() if self._values else self._file_runs():
-            names: list[str] = []
-            for run in runs:
-                names += run
-                listed += len(run)
-                while len(names) >= size:
-                    yield Page(names[:size], root, None, {})
-                    del names[:size]
-                    size = min(2 * size, _PAGE)
-            if names:
-                yield Page(names, root, None, {})
-        if not listed and not self._options.allow_empty:
+        opened = sources or Sources()
+        try:
+            empty = True
+            for page in _paged(self._value_runs(opened) if self._values else self._file_runs(opened)):
+                empty = False
+                yield page
+        finally:
+            if not sources:
+                opened.close()
+        if empty and not self._options.allow_empty:
             raise MrtreeError(self._why_empty())
 
-    def _value_runs(self) -> Iterator[tuple[str, Iterable[list[str]]]]:
+    def _value_runs(self, sources: Sources) -> Iterator[tuple[str, Iterable[_Run]]]:
         filters = Filters(self._options.include, self._options.exclude)
         seen: set[str] = set()
 
@@ -103,40 +105,14 @@ class Listing:
         for origin in self._origins:
             found: Iterable[str] = [origin.argument]
             if origin.kind == "manifest":
-                found = manifest_files.values(_manifest_input(origin), self._options.null)
+                found = manifest_files.values(_manifest_input(origin, sources), self._options.null)
             yield origin.argument, new(iter(filters.listed(found)))
 
-    def _file_runs(self) -> Iterator[tuple[str, Iterable[list[str]]]]:
-        options = self._options
-        filters = Filters(options.include, options.exclude)
-        seen = _SeenFiles(self._never)
-        walker = Walker(filters, options.hidden, seen.contains, seen.meet)
-        self.filtered = 0
+    def _file_runs(self, sources: Sources) -> Iterator[tuple[str, Iterable[_Run]]]:
+        finder = _Finder(self._options, self._never, sources, self._read_rows)
         for origin in self._origins:
-            kind, argument, path = origin
-            runs: Iterable[list[str]]
-            if kind == "stdin":
-                yield STDIN, [[STDIN]]
-                continue
-            if kind == "folder":
-                runs = walker.walk(path)
-            elif kind == "glob":
-                matches = walker.glob(path)
-                if not matches and not options.allow_empty:
-                    raise MrtreeError(f"nothing matches {text.printable(argument)}")
-                runs = _joined(walker.expand(matches))
-            elif kind == "manifest":
-                paths = manifest_files.paths(_manifest_input(origin), options.null, options.root)
-                runs = _by_folder(filters.listed(paths))
-            else:
-                runs = list(_by_folder(filters.listed([path])))
-                self.filtered += not runs
-                if runs and os.path.islink(path) and seen.contains(path):
-                    seen.meet(path)
-                    continue
-            # A walk repeats no file, so the last one need not be remembered.
-            yield argument, seen.new(runs, remember=kind != "folder" or origin is not self._origins[-1])
-        self.hidden, self.met = len(walker.skipped), list(seen.met)
+            yield origin.argument, finder.runs(origin, last=origin is self._origins[-1])
+        self.hidden, self.filtered, self.met = len(finder.hidden), finder.filtered, list(finder.seen.met)
 
     def _why_empty(self) -> str:
         arguments = ", ".join(origin.argument for origin in self._origins)
@@ -148,6 +124,131 @@ class Listing:
         return message + "; pass --allow-empty if that is expected"
 
 
+class _Finder:
+    """Finds the files, objects and members that each argument names, and drops repeats among them."""
+
+    def __init__(self, options: Options, never: Sequence[str], sources: Sources, read_rows: Any) -> None:
+        self.seen = SeenFiles(never)
+        self.filtered = 0
+        self._options, self._sources, self._read_rows = options, sources, read_rows
+        self._filters = Filters(options.include, options.exclude)
+        # With --members, --include cannot be applied until archives have been told from other files.
+        self._early_filters = Filters((), options.exclude) if options.members else self._filters
+        self._walker = Walker(self._early_filters, options.hidden, self.seen.contains, self.seen.meet)
+        self.hidden = self._walker.skipped
+
+    def runs(self, origin: _Origin, last: bool) -> Iterable[_Run]:
+        if origin.kind == "stdin":
+            return [[STDIN]]
+        # A walk repeats no file, so the last one need not be remembered.
+        remember = not (last and origin.kind in ("folder", "url"))
+        runs: Iterable[_Run]
+        if origin.kind == "url":
+            runs = self._objects(origin.path, remember)
+        else:
+            runs = self.seen.new(self._files(origin), remember)
+        return self._with_members(runs, origin) if self._options.members else runs
+
+    def _files(self, origin: _Origin) -> Iterable[list[str]]:
+        kind, argument, path = origin
+        options = self._options
+        if kind == "folder":
+            return self._walker.walk(path)
+        if kind == "glob":
+            if not (matches := self._walker.glob(path)) and not options.allow_empty:
+                raise MrtreeError(f"nothing matches {text.printable(argument)}")
+            return by_folder(chain.from_iterable(self._walker.expand(matches)))
+        if kind == "manifest":
+            manifest = _manifest_input(origin, self._sources)
+            paths = manifest_files.paths(manifest, options.null, options.root)
+            return by_folder(self._early_filters.listed(paths))
+        if not any(self._early_filters.listed([path])):
+            self.filtered += 1
+        elif os.path.islink(path) and self.seen.contains(path):
+            self.seen.meet(path)
+        else:
+            return [[path]]
+        return ()
+
+    def _objects(self, url: str, remember: bool) -> Iterator[_Stamped]:
+        matched = False
+        for spelled, found in self._sources.remote.find(url):
+            matched = matched or bool(found)
+            # A key that ends in a slash is how consoles mark an empty folder.
+            files = (name for name in found if name == url or not name.endswith(("/", "_$folder$")))
+            names = [name for name in files if self._is_wanted(name, spelled, self._early_filters)]
+            self.filtered += url in found and not names
+            yield {name: found[name] for run in self.seen.new(by_folder(names), remember) for name in run}
+        if not matched and is_glob(url) and not self._options.allow_empty:
+            raise MrtreeError(f"nothing matches {text.printable(url)}")
+
+    def _is_wanted(self, name: str, spelled: int, filters: Filters) -> bool:
+        """Apply a walk's rules to what follows the first `spelled` characters of a URL or a member's name."""
+        end = spelled - 1
+        for part in name[spelled:].split("/"):
+            end += len(part) + 1
+            if filters.active and end < len(name) and filters.excludes(name[:end]):
+                return False
+            if part.startswith((".", "_")) and not self._options.hidden and _is_hidden(part):
+                self.hidden.add(name[:end])
+                return False
+        return not filters.active or filters.passes(name)
+
+    def _with_members(self, runs: Iterable[_Run], origin: _Origin) -> Iterator[_Run]:
+        """Put its members in the place of each archive. One that cannot be read is one failed input."""
+        from mrtree.sources.archive import has_archive_suffix
+
+        archives = self._sources.archives
+        for run in runs:
+            for name in run:
+                found = run[name] if isinstance(run, dict) else None
+                stamp = None if isinstance(found, str) else found
+                # The first bytes of an object cost a request, so only one that was named is looked into.
+                if is_url(name) and name != origin.path:
+                    is_archive = has_archive_suffix(name)
+                else:
+                    is_archive = archives.is_archive(name, stamp)
+                if is_archive:
+                    yield from self._members(name, stamp)
+                elif self._filters.passes(name):
+                    yield {name: stamp} if stamp else [name]
+                else:
+                    self.filtered += name == origin.path
+
+    def _members(self, archive: str, stamp: Stamp | None) -> Iterator[_Stamped]:
+        try:
+            members = iter(self._sources.archives.list(archive, stamp).items())
+        except (CallError, OSError) as error:
+            yield {archive: cause(error)}
+            return
+        spelled = len(archive) + 1
+        while some := {f"{archive}/{path}": found for path, found in islice(members, _PAGE)}:
+            yield {
+                name: found for name, found in some.items() if self._is_wanted(name, spelled, self._filters)
+            }
+
+
+def _is_hidden(part: str) -> bool:
+    return part.startswith(".") or BOOKKEEPING.fullmatch(part) is not None
+
+
+def _paged(roots: Iterable[tuple[str, Iterable[_Run]]]) -> Iterator[Page]:
+    """Regroup runs into pages. A page has one root, and stamps for all of its names or for none."""
+    size = _FIRST_PAGE
+    for root, runs in roots:
+        for stamped, alike in groupby(filter(None, runs), lambda run: isinstance(run, dict)):
+            entries: Iterator[Any] = chain.from_iterable(
+                run.items() if isinstance(run, dict) else run for run in alike
+            )
+            while some := list(islice(entries, size)):
+                if stamped:
+                    yield Page([name for name, _ in some], root, *pack(found for _, found in some))
+                else:
+                    yield Page(some, root, None, {})
+                if len(some) == size:
+                    size = min(2 * size, _PAGE)
+
+
 def _value_origin(argument: str, spool: str) -> _Origin:
     return _manifest_origin(STDIN, spool) if argument == STDIN else _Origin("value", argument, argument)
 
@@ -155,6 +256,9 @@ def _value_origin(argument: str, spool: str) -> _Origin:
 def _file_origin(argument: str) -> _Origin:
     if argument == STDIN:
         return _Origin("stdin", STDIN, STDIN)
+    if is_url(argument):
+        urls.check(argument)
+        return _Origin("url", argument, argument)
     path = argument if os.path.lexists(argument) else os.path.expanduser(argument)
     if is_glob(path) and not os.path.lexists(path):
         return _Origin("glob", argument, path)
@@ -174,6 +278,9 @@ def _file_origin(argument: str) -> _Origin:
 
 def _manifest_origin(manifest: str, spool: str) -> _Origin:
     """Check that a manifest can be read, and copy it to `spool` if another process could not read it."""
+    if is_url(manifest):
+        urls.check(manifest)
+        return _Origin("manifest", manifest, manifest)
     try:
         with open(0 if manifest == STDIN else manifest, "rb", closefd=manifest != STDIN) as file:
             by_descriptor = manifest == STDIN or manifest.startswith(
@@ -189,120 +296,27 @@ def _manifest_origin(manifest: str, spool: str) -> _Origin:
     return _Origin("manifest", manifest, spool)
 
 
-def _manifest_input(origin: _Origin) -> Input:
-    return Input(origin.argument, origin.path, stamps.from_status(os.stat(origin.path)))
+def _manifest_input(origin: _Origin, sources: Sources) -> Input:
+    try:
+        if is_url(origin.path):
+            return current(origin.path, sources)
+        return Input(origin.argument, origin.path, stamps.from_status(os.stat(origin.path)))
+    except (CallError, OSError) as error:
+        raise MrtreeError(
+            f"cannot read the manifest {text.printable(origin.argument)}: {cause(error)}"
+        ) from None
 
 
 def _sources(origins: Sequence[_Origin], root: str | None) -> tuple[str, ...]:
     """Return where the inputs come from. Named files count as their common folder, so more can be added."""
 
     def absolute(path: str) -> str:
-        return path if path == STDIN else os.path.abspath(path)
+        return path.rstrip("/") if path == STDIN or is_url(path) else os.path.abspath(path)
 
-    found = [absolute(path) for kind, _, path in origins if kind in ("stdin", "glob", "folder")]
+    found = [absolute(path) for kind, _, path in origins if kind in ("stdin", "glob", "folder", "url")]
     if folders := {os.path.dirname(path) for kind, _, path in origins if kind == "file"}:
         found.append(os.path.commonpath(list(map(os.path.abspath, folders))))
     found += [absolute(argument) for kind, argument, _ in origins if kind == "manifest"]
     if root:
         found.append(absolute(root))
     return tuple(dict.fromkeys(found))
-
-
-def _folder_of(name: str) -> str:
-    return name[: name.rfind("/") + 1]
-
-
-def _by_folder(names: Iterable[str]) -> Iterator[list[str]]:
-    """Cut names into short lists that each lie in one folder and repeat no name."""
-    for _, same_folder in groupby(names, _folder_of):
-        while run := list(dict.fromkeys(islice(same_folder, 1024))):
-            yield run
-
-
-def _joined(runs: Iterable[list[str]]) -> Iterator[list[str]]:
-    return _by_folder(name for run in runs for name in run)
-
-
-class _SeenInFolder:
-    """The last parts of the names that were listed in one real folder.
-
-    While names come in sorted order none can be a repeat, and they are kept joined, in little memory.
-    """
-
-    __slots__ = ("_greatest", "_joined", "_names")
-
-    def __init__(self) -> None:
-        self._greatest = ""
-        self._joined: list[str] = []
-        self._names: set[str] | None = None
-
-    def new(self, names: list[str], remember: bool) -> list[str]:
-        if self._names is None:
-            if not self._greatest or min(names) > self._greatest:
-                if remember:
-                    self._greatest = max(names)
-                    self._joined.append("/".join(names))
-                return names
-            self._names = {name for joined in self._joined for name in joined.split("/")}
-            self._joined = []
-        names = [name for name in names if name not in self._names]
-        self._names.update(names)
-        return names
-
-
-class _SeenFiles:
-    """Drops the local names that were listed before, and those that are never inputs.
-
-    A folder is written as a prefix of names, so it is empty or ends in a slash.
-    """
-
-    def __init__(self, never: Sequence[str]) -> None:
-        self.met: dict[str, None] = {}
-        self._real: dict[str, str] = {}
-        self._seen: dict[str, _SeenInFolder] = {}  # by real folder
-        # If a path of `never` is a link, both the link and its target are excluded.
-        self._never = {os.path.realpath(path): path for path in never}
-        for path in never:
-            folder, last = os.path.split(path)
-            self._never[self._resolve(folder + "/") + last] = path
-        self._never_prefixes = tuple(end + "/" for end in self._never)
-        self._never_by_folder: dict[str, list[str]] = {}
-        for end in self._never:
-            self._never_by_folder.setdefault(_folder_of(end), []).append(end.rpartition("/")[2])
-
-    def contains(self, path: str) -> bool:
-        return (os.path.realpath(path) + "/").startswith(self._never_prefixes)
-
-    def meet(self, path: str) -> None:
-        if given := self._never.get(os.path.realpath(path)):
-            self.met[given] = None
-
-    def new(self, runs: Iterable[list[str]], remember: bool) -> Iterator[list[str]]:
-        """Yield each run without its repeats. A run lies in one folder, and repeats none of its own names."""
-        for run in runs:
-            folder = _folder_of(run[0])
-            real = self._resolve(folder)
-            if real.startswith(self._never_prefixes):
-                continue
-            for last in self._never_by_folder.get(real, ()):
-                if folder + last in run:
-                    self.met[self._never[real + last]] = None
-                    run = [name for name in run if name != folder + last]
-            if run and (remember or real in self._seen):
-                seen = self._seen.get(real) or self._seen.setdefault(real, _SeenInFolder())
-                start = len(folder)
-                lasts = seen.new([name[start:] for name in run], remember)
-                if len(lasts) < len(run):
-                    run = [folder + last for last in lasts]
-            yield run if folder else ["./-" if name == STDIN else name for name in run]
-
-    def _resolve(self, folder: str) -> str:
-        """Return a folder's real path. It costs one system call if the parent is already resolved."""
-        if (real := self._real.get(folder)) is None:
-            parent, slash, last = folder[:-1].rpartition("/")
-            if last in ("", ".", "..") or folder.count("/") > 100 or os.path.islink(folder[:-1]):
-                real = os.path.join(os.path.realpath(folder), "")
-            else:
-                real = f"{self._resolve(parent + slash)}{last}/"
-            self._real[folder] = real
-        return real

@@ -7,11 +7,13 @@ import os
 import stat
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from mrtree.blocks.kernel import compiled
 from mrtree.errors import CallError
 from mrtree.sources.folders import Filters, Walker  # noqa: F401 (for the previous core)
+from mrtree.sources.source import cause
 from mrtree.sources.stamps import CHANGED, PACKED, Stamp, Stamps, from_status, head_tail, matches, renew
 
 _FEW = 256  # so few files can all be opened for a head-and-tail hash at no noticeable cost
@@ -39,7 +41,7 @@ class LocalFiles:
         _outwait_clock(max(ctimes, default=0))
         return Stamps(numbers.tobytes(), errors)
 
-    def open(self, name: str, stamp: Stamp) -> LocalReader:
+    def open(self, name: str, stamp: Stamp, stop: int | None = None) -> LocalReader:
         return LocalReader(name, stamp)
 
 
@@ -60,11 +62,7 @@ class LocalReader:
 
     def read_at(self, start: int, length: int) -> bytes:
         fd = self._file.fileno()
-        data = os.pread(fd, length, start)
-        while len(data) < length:  # one read gives at most 2 GB
-            if not (more := os.pread(fd, length - len(data), start + len(data))):
-                raise CallError(CHANGED)
-            data += more
+        data = read_range(fd, start, length)
         self.stamp = renew(fd, self.stamp)
         return data
 
@@ -73,6 +71,16 @@ class LocalReader:
 
     def close(self) -> None:
         self._file.close()
+
+
+def read_range(fd: int, start: int, length: int) -> bytes:
+    """Return exactly this range of an open file, or raise if the file has become shorter."""
+    data = os.pread(fd, length, start)
+    while len(data) < length:  # one read gives at most 2 GB
+        if not (more := os.pread(fd, length - len(data), start + len(data))):
+            raise CallError(CHANGED)
+        data += more
+    return data
 
 
 def stat_in_python(paths: Sequence[str]) -> bytes:
@@ -100,7 +108,9 @@ def read_in_python(path: str, stamp: Stamp) -> bytes | None:
         return None
 
 
-stat_all, read_unchanged = stat_in_python, read_in_python
+_native = compiled("mrtree.sources._files")
+stat_all: Callable[[Sequence[str]], bytes] = _native.stat_all if _native else stat_in_python
+read_unchanged: Callable[[str, Stamp], bytes | None] = _native.read_unchanged if _native else read_in_python
 
 
 def _fault(path: str) -> str:
@@ -108,7 +118,7 @@ def _fault(path: str) -> str:
     try:
         mode = os.stat(path).st_mode
     except (OSError, ValueError) as error:
-        return getattr(error, "strerror", None) or str(error)
+        return cause(error)
     if stat.S_ISREG(mode):
         return CHANGED
     return "is a folder" if stat.S_ISDIR(mode) else "is not a regular file"

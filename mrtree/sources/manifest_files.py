@@ -36,9 +36,10 @@ def values(manifest: Input, null: bool) -> Iterator[str]:
 
 def paths(manifest: Input, null: bool, root: str | None) -> Iterator[str]:
     """The listed paths, each usable from the working folder."""
-    if root is not None and not os.path.isdir(root):
+    if root is not None and not is_url(root) and not os.path.isdir(root):
         raise MrtreeError(f"--root {printable(root)} is not a folder")
     beside = os.path.dirname(manifest.name)
+    root = beside if root is None and manifest.is_remote else root
     bases = [root] if root is not None else list(dict.fromkeys(["", beside]))
     with _open(manifest) as file:
         names = (
@@ -161,7 +162,7 @@ def _choose_base(beside: str, names: Iterator[str]) -> tuple[str, Iterator[str]]
     only_here = only_beside = in_both = 0
     for name in names:
         read.append(name)
-        if name[0] == "/":
+        if name[0] == "/" or is_url(name):
             continue
         other = os.path.join(beside, name)
         here, there = os.path.exists(name), os.path.exists(other)
