@@ -6,7 +6,7 @@ Text in an event is the user's own, unescaped: a view passes it through `mrtree.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from mrtree.plan.tree import Shard
@@ -33,6 +33,8 @@ class Failure:
     key: str | None = None  # the repr of the key, when there is no input
     traceback: str = ""
     tolerated: bool = False  # settled when the stage ends
+    lines: int | None = None  # how much of its input the call covered, if it was a chunk's
+    bytes: int | None = None
 
     @property
     def place(self) -> str:
@@ -46,6 +48,16 @@ class RunStarted:
     id: str
     stages: tuple[str, ...]  # their names
     workers: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The first stage's tree is not known yet, and mapping has begun. Sent on each tick until then."""
+
+    inputs: int  # found so far
+    done: int = 0
+    reused: int = 0
+    calls: tuple[str, ...] = ()  # the inputs that are being mapped
 
 
 @dataclass(frozen=True)
@@ -121,9 +133,24 @@ class RunEnded:
     depth: int
     seconds: float
     held_up_by: str | None = None  # a sentence on the straggler or hot key, if there was one
+    done: int | None = None  # inputs whose work is saved
+    tallies: Mapping[str, int] = field(default_factory=dict)
+    lost_lines: int = 0  # in chunks whose failure was tolerated
+    lost_bytes: int = 0
 
 
-Event = RunStarted | Listed | StageStarted | ShardChanged | Working | Failed | Counted | Notice | RunEnded
+Event = (
+    RunStarted
+    | Listing
+    | Listed
+    | StageStarted
+    | ShardChanged
+    | Working
+    | Failed
+    | Counted
+    | Notice
+    | RunEnded
+)
 
 
 class View(Protocol):

@@ -131,6 +131,10 @@ class Stage:
     # What writes each input's rows to a file of its own. Then each leaf is one whole input, and its merge
     # task writes the file and stores no rows.
     writer: Any = None
+    map_output: Any = None  # an `output.map_output.MapOutput`, which names a file for each input
+    by_content: bool = False  # its calls read inputs only in ways that are recorded: see `deps.reads`
+    value_stamp: Callable[[str], bytes] | None = None  # what a value's result depends on beside its text
+    sees_failures: bool = False  # its calls may ask for `context.failed_inputs`
 
     @property
     def fold(self) -> Fold | None:
@@ -160,6 +164,7 @@ class Plan:
     env: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()  # of a job that names its own
     output: str | None = None  # likewise; -o wins
+    one_id_for_all_inputs: bool = False  # where the inputs come from is no part of the job's id
     members: bool = False  # each file in an archive is an input
     notices: tuple[str, ...] = ()
     uses_model: bool = False  # else the model options are refused

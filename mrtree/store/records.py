@@ -34,6 +34,7 @@ class StageRecord:
     unit: str = ""  # these are known once the stage has started
     total: int = 0
     depth: int = 0
+    records: bool = False  # it emits records, which have no keys
 
 
 @dataclass
@@ -68,6 +69,27 @@ class JobRecord:
     counters: dict[str, int] = field(default_factory=dict)
     slowest: list[list[Any]] = field(default_factory=list)  # [seconds, shard, input or key], slowest first
     held_up_by: str | None = None
+    command: list[str] = field(default_factory=list)  # the words after `mrtree` that started the job
+    arguments: list[str] = field(default_factory=list)  # its first few INPUT arguments
+    hosts: dict[str, str] = field(default_factory=dict)  # by `str(TaskRecord.worker)`, on a cluster
+    tallies: dict[str, int] = field(default_factory=dict)
+    failures: int = 0  # of calls and keys, tolerated or not
+    tolerated: int = 0
+    lost_lines: int = 0  # in chunks whose failure was tolerated
+    lost_bytes: int = 0
+    resumed: bool = False
+    listed: bool = True  # until then, `inputs` counts those found so far
+    output_pending: str | None = None  # the output's path, from the last commit until it is in place
+
+    @property
+    def from_python(self) -> bool:
+        """Whether the job was passed in as an object, so that no command can load it again."""
+        return self.kind == "pickle"
+
+    @property
+    def runs_commands(self) -> bool:
+        """Whether its calls are commands, whose stderr takes the place of a traceback."""
+        return self.kind == "shell"
 
     @property
     def spec(self) -> JobSpec:

@@ -113,6 +113,11 @@ def tally(name: str, amount: int = 1) -> None:
     """Add to a count that is stored with the call's result, so that a rerun reports it too."""
 
 
+def failed_inputs() -> list[tuple[str, str]]:
+    """Return the name and error of each input that failed in the first stage. See `Stage.sees_failures`."""
+    return []
+
+
 def run_id() -> str:
     return _session().config.run_id
 
