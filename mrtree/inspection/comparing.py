@@ -1,4 +1,4 @@
-"""Whether two of a user's values are the same, but for the rounding of floats."""
+"""Compares two of a user's values, allowing for the rounding of floats."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ _SLACK = 4096  # times the precision of the type: what some hundred operations c
 
 
 def same(a: Any, b: Any, scale: float = 0.0, depth: int = 0) -> bool:
-    """`scale` is the size of the numbers that they were made from: a sum near zero has their rounding."""
-    with suppress(Exception):  # arrays have no one truth
+    """Return whether two values are equal apart from rounding.
+
+    `scale` is the size of the numbers that they were made from, since a sum near zero has their rounding.
+    """
+    with suppress(Exception):  # comparing arrays gives an array, not a bool
         if a is b or (a == b) is True:
             return True
     if _is_array(a) and _is_array(b):
@@ -34,7 +37,7 @@ def same(a: Any, b: Any, scale: float = 0.0, depth: int = 0) -> bool:
 
 
 def scale_of(value: Any, depth: int = 0) -> float:
-    """The largest finite float in a value."""
+    """Return the size of the largest finite float in a value."""
     if _is_array(value) and value.dtype.kind == "f":
         return float(abs(value[sys.modules["numpy"].isfinite(value)]).max(initial=0))
     if isinstance(value, list | tuple | Mapping) and depth < 4:
@@ -44,7 +47,7 @@ def scale_of(value: Any, depth: int = 0) -> float:
 
 
 def _parts(value: Any) -> list[Any]:
-    """What pickle would store. Most classes do not say what makes two of their objects equal."""
+    """Return what pickle would store of an object, since most classes do not define equality."""
     return [list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)[1:]]
 
 

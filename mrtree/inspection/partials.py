@@ -1,4 +1,4 @@
-"""A shard's partial as a person would read it: each key with its result, were the shard the whole job."""
+"""Reads a shard's partial as results: what each key's result would be if the shard were the whole job."""
 
 from __future__ import annotations
 
@@ -20,11 +20,14 @@ def _broken(error: BaseException) -> Broken:
 
 
 class Partials:
+    """The partials of one stage, presented by the job's reducer if its code is unchanged."""
+
     def __init__(self, job: StoredJob, tree: StoredTree, code: Reloaded) -> None:
         self._job, self._tree, self._code = job, tree, code
         code.allow_its_classes()
 
     def holds_states(self, shard: Shard) -> bool:
+        """Return whether a shard stores the reducer's intermediate states, and not results."""
         return self._tree.stage.keyed and shard.path != "/"
 
     def _fold(self, shard: Shard) -> Fold | None:
@@ -39,7 +42,7 @@ class Partials:
             yield from ((key, presented(fold, key, state)) for key, state in zip(keys, states, strict=True))
 
     def values(self, shard: Shard, key: Any) -> list[Any]:
-        """Only a stage that keeps its input's order can have several for a key."""
+        """Return a key's values in a shard. Only a stage with no reducer can have more than one."""
         run = run_of(self._job, self._tree, shard) or ()
         found = values_of(self._job, run, key, self._tree.stage.keyed)
         if found and (fold := self._fold(shard)):

@@ -1,4 +1,4 @@
-"""One key's values, reduced flat and in many trees. A difference is shrunk to its fewest values."""
+"""Reduces one key's values flat and in many trees, and shrinks any difference to the fewest values."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from mrtree.inspection.comparing import same, scale_of
 from mrtree.inspection.reloading import Unshown
 from mrtree.worker.errors import explain
 
-Tree: TypeAlias = range | tuple["Tree", ...]  # a leaf is the places of its values
+Tree: TypeAlias = range | tuple["Tree", ...]  # a leaf is the range of its values' indexes
 
 _RANDOM_TREES = 6
 
 
 @dataclass(frozen=True)
 class Difference:
+    """Values whose result in `tree` is not their flat result."""
+
     values: list[Any]
     tree: Tree
     flat: Any
@@ -29,7 +31,7 @@ class Difference:
 
 
 def trees(count: int) -> Iterator[Tree]:
-    """The simplest first. They depend on `count` alone."""
+    """Yield trees over so many values, the simplest first. They depend on `count` alone."""
     for cut in islice(range(1, count), 3):
         yield range(cut), range(cut, count)
     if count > 2:
@@ -48,7 +50,7 @@ def _random_tree(places: range, chance: random.Random, ending: float) -> Tree:
 
 
 class Shaper:
-    """`finish` is what the job's reducer, if it has one, makes of the root's value."""
+    """Reduces one key's values in any tree. `finish` applies the job's reducer to the root's value."""
 
     def __init__(self, fold: Fold, key: Any, finish: Callable[[Any, Any], Any]) -> None:
         self._fold, self._key, self._finish = fold, key, finish

@@ -1,19 +1,23 @@
-"""`mrtree why`: from the root down, the shards and then the inputs that made a key's value."""
+"""Answers `mrtree why`: from the root down, the shards and then the inputs that made a key's value."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+import ast
+import difflib
+import json
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from mrtree.errors import MrtreeError
-from mrtree.inspection import naming
 from mrtree.inspection.partials import Partials
+from mrtree.inspection.ranking import weight
 from mrtree.inspection.reloading import Reloaded, Unshown
 from mrtree.inspection.remapping import Contribution, Remapper
 from mrtree.inspection.stored import StoredTree, keys_of, run_of, trees
-from mrtree.inspection.weighing import weight
 from mrtree.plan.tree import Shard
 from mrtree.store.jobs import StoredJob
 from mrtree.text import count, shared_folder, span
@@ -21,10 +25,13 @@ from mrtree.worker.errors import explain
 
 _SHOWN = 5  # under one shard
 _OPENED = 3  # shards under the root; below those, one
+_COMPARED = 30_000  # keys, when looking for a near spelling
 
 
 @dataclass
 class WhyNode:
+    """A shard or an input, with its part of the key's value."""
+
     name: str
     value: Any
     note: str = ""
@@ -34,6 +41,8 @@ class WhyNode:
 
 @dataclass(frozen=True)
 class Account:
+    """How one stage arrived at a key's value."""
+
     key: Any
     stage: str | None  # its name, if the job has others that map
     result: list[Any] | None  # what a reducer made of the root's value
@@ -49,7 +58,7 @@ def finished_stages(job: StoredJob) -> list[StoredTree]:
 
 
 def accounts(job: StoredJob, text: str, everything: bool) -> Iterator[Account]:
-    """One for each stage that has the key, the last first."""
+    """Yield an account for each stage that has the key, the last stage first."""
     started, code = finished_stages(job), Reloaded(job)
     mapping = [tree for tree in started if tree.stage.name != "reduce"]
     found = False
@@ -65,16 +74,18 @@ def accounts(job: StoredJob, text: str, everything: bool) -> Iterator[Account]:
             yield Account(key, stage, result or None, root, walk.remarks())
             found = True
     if not found:
-        close = naming.near(text, keys_of(job, run_of(job, started[-1], started[-1].root) or ()))
+        close = _near(text, keys_of(job, run_of(job, started[-1], started[-1].root) or ()))
         advice = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
         raise MrtreeError(f"{job.record.id} has no key {text!r}.{advice}")
 
 
 def _matching(job: StoredJob, tree: StoredTree, text: str) -> list[Any]:
-    return naming.matching(text, keys_of(job, run_of(job, tree, tree.root) or ()))
+    return _meant(text, keys_of(job, run_of(job, tree, tree.root) or ()))
 
 
 class _Walk:
+    """Follows one key down the tree of one stage."""
+
     def __init__(
         self,
         tree: StoredTree,
@@ -147,3 +158,38 @@ class _Walk:
             return WhyNode(gift.name, self._fold.apply(self._key, gift.values), note)
         except Exception as error:
             return WhyNode(gift.name, Unshown(explain(error, detailed=False).error), note)
+
+
+def _meant(text: str, keys: Iterable[Any]) -> list[Any]:
+    """Return the keys that `text` means: as an output shows them, joined by commas, or as Python or JSON."""
+    literals = _literals(text)
+    found = (key for key in keys if key in literals or (type(key) is not str and text in _spellings(key)))
+    return list(dict.fromkeys(found))
+
+
+def _near(text: str, keys: Iterable[Any]) -> list[str]:
+    """Return up to three keys that are spelled nearly like `text`."""
+    return difflib.get_close_matches(text, list(dict.fromkeys(map(_spelled, islice(keys, _COMPARED)))), 3)
+
+
+def _spelled(key: Any, comma: str = ",") -> str:
+    return comma.join(_spelled(part, comma) for part in key) if type(key) is tuple else str(key)
+
+
+def _spellings(key: Any) -> tuple[str, ...]:
+    if type(key) is tuple:
+        return _spelled(key), _spelled(key, ", "), repr(key)
+    return str(key), key.isoformat() if hasattr(key, "isoformat") else repr(key)
+
+
+def _literals(text: str) -> set[Any]:
+    found = {text}
+    for parse in ast.literal_eval, json.loads:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found.add(_as_key(parse(text)))
+    return found
+
+
+def _as_key(value: Any) -> Any:
+    return tuple(map(_as_key, value)) if isinstance(value, list | tuple) else value

@@ -24,6 +24,7 @@ _READER_WAIT = 2  # seconds
 
 
 def state_folder(option: str | None) -> Path:
+    """Return the folder that holds all stores: the option, or $MRTREE_STATE_DIR, or the default."""
     if chosen := option or os.environ.get("MRTREE_STATE_DIR"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
     import platformdirs
@@ -32,13 +33,14 @@ def state_folder(option: str | None) -> Path:
 
 
 def folders(state: Path) -> list[Path]:
-    """Only those that mrtree made: `rm` and `gc` must touch nothing else in a folder that a user chose."""
+    """Return the stores in a state folder. `rm` and `gc` must touch nothing else that a user keeps there."""
     if not state.is_dir():
         return []
     return sorted(path for path in state.iterdir() if os.path.isfile(path / opening.MARKER))
 
 
 def find(state: Path, prefix: str) -> Path:
+    """Return the store whose id is `prefix`, or else the only one that begins with it."""
     known = folders(state)
     found = [it for it in known if it.name == prefix] or [it for it in known if it.name.startswith(prefix)]
     if not found or not prefix:
@@ -88,11 +90,11 @@ def compact(folder: Path) -> None:
 
 
 class NeverRun(MrtreeError):
-    """The store has only trial runs in it, or its first run was stopped before it had a manifest."""
+    """The store has only runs with --limit, or its first run stopped before it recorded anything."""
 
 
 class StoredJob:
-    """A job as its store has it. It can be read while the job runs."""
+    """A snapshot of a job's store. It can be opened while the job runs, and no later run changes it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -102,6 +104,10 @@ class StoredJob:
         try:
             if (record := records.read_job(self.database)) is None:
                 raise NeverRun(f"{folder.name} has had no full run yet. Start one with: mrtree run")
+            if not record.failures:  # format 1 did not record these counts
+                for failure in self.iter_failures():
+                    record.failures += 1
+                    record.tolerated += failure.tolerated
         except BaseException:
             self.close()
             raise
@@ -121,8 +127,16 @@ class StoredJob:
     def close(self) -> None:
         self.database.close()
 
+    def command(self, name: str, *arguments: str) -> str:
+        """Return an mrtree command on this job, ready to paste into a shell."""
+        import shlex
+
+        state = self.folder.parent
+        elsewhere = ["--state-dir", os.fspath(state)] if state != state_folder(None) else []
+        return shlex.join(["mrtree", name, self.folder.name, *arguments, *elsewhere])
+
     def shards(self) -> list[ShardRecord]:
-        """Stage by stage, parents first."""
+        """Return the latest run's shards, stage by stage, parents first."""
         return [records.load(ShardRecord, data) for data in self.database.values(records.SHARDS)]
 
     def failures(self) -> list[Failure]:
@@ -136,22 +150,23 @@ class StoredJob:
         return [records.load(TaskRecord, data) for data in self.database.values(records.TASKS)]
 
     def names(self) -> Iterator[str]:
-        """The manifest."""
+        """Yield the names in the manifest."""
         return records.read_manifest(self.database, bytes.fromhex(self.record.manifest))[0]
 
     def log(self, shard: ShardRecord) -> str:
-        """What the shard's calls printed."""
+        """Return what a shard's calls printed."""
         return (self.database.get(shard.log) or b"").decode(errors="replace")
 
     def recall(self, key: bytes) -> bytes | None:
-        """What a call gave to `services.remember`."""
+        """Return an entry that a call kept with `context.keep`."""
         return self.database.get(addresses.note(self.record.epoch, key))
 
     def run(self, fingerprint: str) -> Run:
+        """Return the blocks of the partial with this fingerprint."""
         if (partial := read_partial(self.database, bytes.fromhex(fingerprint))) is None:
             raise damaged(os.fspath(self.folder), "a partial is missing")
         return partial.run
 
     def columns(self, run: Run) -> Iterator[Columns]:
-        """A keyed stage's root holds results. Its other shards hold the states of its fold."""
+        """Yield a run's blocks, decoded. Below the root, a reducer's values are its states, not results."""
         return (in_memory(decode(self.blocks.get(ref.id), self.blocks)) for ref in run)

@@ -1,52 +1,52 @@
-"""The views of a run. Each is fed the events of `planning.events`, and writes to stderr.
+"""All that mrtree draws or prints about a job, apart from its result.
 
-progress   events -> what is known of the run          outline   which shards get a row
-frame      that, and a size -> lines                   lines     styled text, measured in cells
-live, plain, jsonl   the three views                   wording   the phrases that they share
+During a run, a view is fed the events of `plan.events`, and writes to stderr:
+
+progress   adds the events up               frame      draws that as lines of a given size
+live       the tree, redrawn in place       log        plain lines, or JSON
+
+`status`, `shard`, `why`, `report`, `check` and `dry_run` each make the output of one command. All share
+`lines` (styled text) and `wording` (phrases).
 """
 
 from __future__ import annotations
 
-import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TextIO
+
+from mrtree.views.streams import is_terminal, write
 
 if TYPE_CHECKING:
     from mrtree.plan.events import View
 
+__all__ = ["VIEWS", "is_terminal", "open_view", "write"]
+
 VIEWS = ("tree", "plain", "json", "none")
-
-
-def is_terminal(stream: TextIO) -> bool:
-    """Whether `stream` is shown to a person by something that obeys escape codes."""
-    return stream.isatty() and os.environ.get("TERM", "dumb") != "dumb"
-
-
-def write(stream: TextIO, text: str) -> None:
-    # A log on a full disk, or a terminal that has hung up, is no reason to stop a night's work.
-    with suppress(OSError):
-        stream.write(text)
-        stream.flush()
 
 
 @contextmanager
 def open_view(name: str, stream: TextIO) -> Iterator[View]:
-    """One of `VIEWS`. Each is imported only when it is asked for."""
+    """Yield the view that is called `name` in `VIEWS`. Only that one's module is imported."""
     if name == "tree":
-        from mrtree.views.live import LiveView
+        from mrtree.views.live import LiveView, NotebookView
 
-        live = LiveView(stream)
+        live = NotebookView(stream) if _in_notebook() else LiveView(stream)
         try:
             yield live
         finally:
             live.erase()
-    elif name == "json":
-        from mrtree.views.jsonl import JsonView
+        return
+    from mrtree.views.log import JsonView, PlainView, notices_only
 
+    if name == "json":
         yield JsonView(stream)
     else:
-        from mrtree.views.plain import PlainView, notices_only
-
         yield PlainView(stream) if name == "plain" else partial(notices_only, stream)
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

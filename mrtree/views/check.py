@@ -1,4 +1,4 @@
-"""`mrtree check` as lines: what was tried and, for a finding, the counterexample and the fix."""
+"""The lines of `mrtree check`: what was tried and, for each finding, the counterexample and the fix."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from typing import Any
 
 from mrtree.inspection import check
 from mrtree.inspection.comparing import same
+from mrtree.inspection.ranking import is_number
 from mrtree.inspection.shapes import Difference, Tree
-from mrtree.inspection.weighing import is_number
 from mrtree.text import count, printable
-from mrtree.views.lines import Line
-from mrtree.views.printing import paragraph
+from mrtree.views.lines import Line, paragraph
 from mrtree.views.values import shown
 
 
@@ -20,7 +19,7 @@ def check_lines(stages: Sequence[check.Checked]) -> Iterator[Line]:
         if len(stages) > 1:
             yield [(f"Job {stage.number} of the chain", "bold")]
         for finding in stage.findings:
-            what, *details, fix = _told(finding)
+            what, *details, fix = _described(finding)
             yield [("✗ ", "red"), (printable(what), "bold")]
             yield from paragraph("\n".join(map(printable, details)), "", "    ")
             yield from paragraph(f"Fix: {fix}", "", "  ")
@@ -42,7 +41,8 @@ def _passed(stage: check.Checked) -> Iterator[str]:
         yield "None of the job's own code combines values, so the tree cannot change the answer."
 
 
-def _told(finding: check.Finding) -> list[str]:
+def _described(finding: check.Finding) -> list[str]:
+    """Return a finding as its headline, its details and its fix."""
     match finding:
         case check.Unrepeatable(place, first, second):
             return [
@@ -52,7 +52,7 @@ def _told(finding: check.Finding) -> list[str]:
             ]
         case check.ChangedLater(place, key, given, now):
             return [
-                f"The mapper reuses a value, and changes it in place after handing it over, at {place}",
+                f"The mapper reuses a value, and changes it in place after yielding it, at {place}",
                 f"key {shown(key)} was given {shown(given)}",
                 f"which then became {shown(now)}",
                 "yield a new object each time, or a copy.",

@@ -1,4 +1,4 @@
-"""--dry-run as lines: the tree, what would run in it, and why."""
+"""The lines of `--dry-run`: the tree, what would run in it, and why."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from mrtree.plan.events import ShardChanged, ShardState, StageStarted
 from mrtree.text import count, printable
 from mrtree.views import wording
 from mrtree.views.frame import tree_lines
-from mrtree.views.lines import Line
+from mrtree.views.lines import Line, paragraph
 from mrtree.views.outline import CollapsedShards
-from mrtree.views.printing import paragraph
 from mrtree.views.progress import ShardProgress, StageProgress, level_widths
 
 _TREE_ROWS, _EXAMPLES = 12, 5
@@ -31,7 +30,14 @@ def dry_run_lines(found: Preview, width: int) -> list[Line]:
     lines += _first_stage(found)
     lines += [[(_later_stage(number, it), "")] for number, it in enumerate(found.stages[1:], 2)]
     for number, name in enumerate(found.later, len(found.stages) + 1):
-        lines.append([(f"Stage {number}, {printable(name)}: would run where its items then differ.", "")])
+        lines.append(
+            [
+                (
+                    f"Stage {number}, {printable(name)}: would run on the items that change.",
+                    "",
+                )
+            ]
+        )
     lines.append([(f"Would write {printable(found.output) if found.output else 'to stdout'}.", "")])
     return [*lines, [], *paragraph("\n".join(found.estimate))] if found.estimate else lines
 
@@ -67,7 +73,10 @@ def _later_stage(number: int, stage: StagePreview) -> str:
 
 
 def _as_progress(stage: StagePreview) -> StageProgress:
-    """What is stored is shown as done. Where little is left to do, that is opened, as if it were running."""
+    """Return a preview in the form that the tree is drawn from. Stored shards are shown as done.
+
+    If few shards are left, they are marked as running, so that they get rows of their own.
+    """
     progress = StageProgress(StageStarted(0, stage.name, stage.root, stage.unit, stage.total, stage.size))
     unfinished = set(stage.unfinished)
     left: ShardState = "mapping" if len(unfinished) <= sum(progress.shards) // 2 + 1 else "waiting"

@@ -1,9 +1,7 @@
-"""The live tree as lines: a pure function of the run's progress, the time and the terminal's size.
+"""Draws the live tree as lines: a pure function of the run's progress, the time and the terminal's size.
 
-the job, its stages                 who
-a bar, the numbers, the levels      how far
-the tree                            where the work is
-the latest failures                 what went wrong
+From the top, a frame has: the job and its stages; a bar, the counts and the levels; the tree; the latest
+failures.
 """
 
 from __future__ import annotations
@@ -17,7 +15,8 @@ from mrtree.views.lines import SPINNER, Line, Span, Style, bar, crop, joined, pa
 from mrtree.views.outline import CollapsedShards, Row, outline
 from mrtree.views.progress import Progress, ShardProgress, StageProgress
 
-_WIDEST, _TALLEST = 120, 40  # beyond this a frame is harder to take in, and dearer to draw
+_WIDEST, _TALLEST = 120, 40  # a larger frame is harder to read, and slower to draw
+_CALLS_SHOWN = 8
 SHARD_STYLES: dict[ShardState, Style] = {
     "waiting": "dim",
     "mapping": "cyan",
@@ -36,30 +35,27 @@ JOB_STYLES: dict[JobState, Style] = {
 
 
 def live_frame(progress: Progress, now: float, width: int, height: int, least: int = 0) -> list[Line]:
-    """At most `height` lines of `width` cells. It is stretched to `least`, so that its foot keeps still."""
+    """Return at most `height` lines of `width` cells, padded to `least` so that the bottom keeps still."""
     width, height = min(width, _WIDEST), min(height, _TALLEST)
     spinner = SPINNER[int((now - progress.began) * 5) % len(SPINNER)]
     head = [_title(progress, now, width, spinner)]
     foot: list[Line] = []
     if stage := progress.stage:
-        head += [_gauge(stage, width), _numbers(progress, stage, now, width)]
-        if progress.counters:
-            head.append(joined([(text, "")] for text in wording.counters(progress.counters)))
+        head += [_gauge(stage, width), _numbers(progress, stage, now, width), *_counters(progress)]
         if len(stage.shards) > 1:
             head.append(_levels(stage, width))
         foot = _failures(progress, width, room=(height - len(head)) // 4)
         if (room := height - len(head) - len(foot) - 1) > 0:
             head += [[], *tree_lines(stage, width, room, spinner)]
     else:
-        listed = progress.listed
-        doing = f"looking at {count(listed.inputs, 'input')}" if listed else "listing the inputs"
-        head.append([(doing + "…", "dim")])
+        head += _before_the_tree(progress, width, spinner)
+        foot = _failures(progress, width, room=(height - len(head)) // 4)
     gap: list[Line] = [[]] * (min(least, height) - len(head) - len(foot))
     return [crop(line, width) for line in (head + gap + foot)[:height]]
 
 
 def final_frame(progress: Progress, end: RunEnded, width: int) -> list[Line]:
-    """What stays on the screen: a line for each stage, and the summary, which may wrap."""
+    """Return what stays on the screen after a run: a line for each stage, and the summary, which may wrap."""
     lines = stage_lines(list(progress.stages.values()), width)
     summary = wording.summary(end, progress.listed)
     lines.append([(end.id, "bold"), (f" {end.state}", JOB_STYLES[end.state]), (f": {summary}", "")])
@@ -67,6 +63,7 @@ def final_frame(progress: Progress, end: RunEnded, width: int) -> list[Line]:
 
 
 def stage_lines(stages: Sequence[StageProgress], width: int) -> list[Line]:
+    """Return one line for each stage, with its bar and its size."""
     names = max((width_of([(printable(stage.start.name), "")]) for stage in stages), default=0)
     return [crop(_stage_line(stage, min(names, width // 4), _bar_width(width)), width) for stage in stages]
 
@@ -80,7 +77,7 @@ def tree_lines(
     unfold: bool = False,
     note: Callable[[ShardProgress | CollapsedShards], Line] | None = None,
 ) -> list[Line]:
-    """A row's columns are the shard, a bar, a count and a note."""
+    """Return a stage's tree in at most `room` rows, each with a shard, a bar, a count and a note."""
     rows = outline(stage, room, unfold)
     # The columns are as wide as this tree usually needs, so that they keep still as rows come and go.
     usual = 6 * len(stage.shards) + 1
@@ -99,7 +96,7 @@ def tree_lines(
 
 
 def failure_lines(failures: Sequence[Failure], width: int) -> list[Line]:
-    """Shard, input and error in columns. The input gives way before the error does."""
+    """Return failures in columns of shard, input and error. The input is cut before the error is."""
     shards = max((len(failure.shard) for failure in failures), default=0)
     places: list[Line] = [[(tail(printable(failure.place), width * 2 // 5), "")] for failure in failures]
     column = max(map(width_of, places), default=0)
@@ -107,7 +104,7 @@ def failure_lines(failures: Sequence[Failure], width: int) -> list[Line]:
     for failure, place in zip(failures, places, strict=True):
         style: Style = "yellow" if failure.tolerated else "red"
         shard: Line = [("✗ ", style), (failure.shard.ljust(shards + 2), "dim")]
-        lines.append([*shard, *pad(place, column + 2), (printable(failure.error), style)])
+        lines.append([*shard, *pad(place, column + 2), (printable(wording.error(failure)), style)])
     return lines
 
 
@@ -135,6 +132,24 @@ def _title(progress: Progress, now: float, width: int, spinner: str) -> Line:
             chain = [(f"stage {at + 1} of {len(steps)} ", "dim"), *steps[at]]
         left += [("  ", ""), *chain]
     return [*pad(left, room), *right] if room >= len(run.id) else left
+
+
+def _before_the_tree(progress: Progress, width: int, spinner: str) -> list[Line]:
+    """Return the lines for a run that is still listing or splitting its inputs, and may be mapping some."""
+    listing, listed = progress.listing, progress.listed
+    doing = f"scanning {count(listed.inputs, 'input')}…" if listed else "listing the inputs…"
+    parts: list[Span] = [(doing, "dim")]
+    parts += [(text, "") for text in wording.listing(listing)[bool(listed) :]] if listing else []
+    parts += [(f"{progress.failures:,} failed", "red")] if progress.failures else []
+    lines = [joined([part] for part in parts), *_counters(progress)]
+    for name in listing.calls[:_CALLS_SHOWN] if listing else ():
+        lines.append([(f"{spinner} ", "cyan"), (tail(printable(name), width - 2), "")])
+    return lines
+
+
+def _counters(progress: Progress) -> list[Line]:
+    counters = wording.counters(progress.counters)
+    return [joined([(text, "")] for text in counters)] if counters else []
 
 
 def _gauge(stage: StageProgress, width: int) -> Line:
@@ -170,7 +185,7 @@ def _levels(stage: StageProgress, width: int) -> Line:
 
 
 def _failures(progress: Progress, width: int, room: int) -> list[Line]:
-    """The latest that fit under a blank line."""
+    """Return a blank line and the latest failures that fit."""
     shown = list(progress.recent)[-room:] if room > 0 else []
     return [[], *failure_lines(shown, width)] if shown else []
 
@@ -185,8 +200,8 @@ def _state(row: ShardProgress | CollapsedShards) -> ShardState:
     if isinstance(row, ShardProgress):
         return row.state
     states = row.states()
-    telling: tuple[ShardState, ...] = ("mapping", "reducing", "failed", "waiting", "done")
-    return next(state for state in telling if state in states)
+    by_priority: tuple[ShardState, ...] = ("mapping", "reducing", "failed", "waiting", "done")
+    return next(state for state in by_priority if state in states)
 
 
 def _label(row: Row, width: int, spinner: str) -> Line:

@@ -1,7 +1,7 @@
-"""Which shards of a tree get a row, when there is room for only a few.
+"""Chooses which shards of a tree get a row, when there is room for only a few.
 
-Running and failed shards are opened, with their ancestors, as far as the room goes. The siblings between
-them fold into one row. The work follows the number of rows, not the size of the tree.
+Running and failed shards get rows, with their ancestors, as far as the room goes. The siblings between them
+are collapsed into one row. The cost follows the number of rows, not the size of the tree.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from mrtree.views.progress import STATES, ShardProgress, StageProgress
 
 @dataclass(frozen=True)
 class CollapsedShards:
-    """The children `start` to `stop` of a shard."""
+    """A row that stands for the children `start` to `stop` of a shard."""
 
     parent: ShardProgress
     start: int
@@ -42,7 +42,7 @@ Row = tuple[str, ShardProgress | CollapsedShards]  # the lines that lead to it, 
 
 
 def outline(stage: StageProgress, room: int, unfold: bool = False) -> list[Row]:
-    """At most `room` rows, and at least the root's. To `unfold` spends spare rows on the root's children."""
+    """Return at most `room` rows, starting with the root's. `unfold` gives spare rows to its children."""
     rest = (stage.node(child.path) for child in stage.root.shard.children[: room if unfold else 0])
     wanted = list(dict.fromkeys(chain(islice(_by_interest(stage, room), room), rest)))
 
@@ -58,7 +58,7 @@ def outline(stage: StageProgress, room: int, unfold: bool = False) -> list[Row]:
 
 
 def _by_interest(stage: StageProgress, room: int) -> Iterator[ShardProgress]:
-    """Each shard worth a row, after its parent. Running and failed ones take turns, so neither hides."""
+    """Yield each shard worth a row, after its parent. Running and failed ones take turns."""
     running = chain(map(stage.node, islice(stage.calls, room)), islice(stage.running.values(), room))
     seen: set[ShardProgress] = set()
     for node in chain.from_iterable(zip_longest(running, reversed(stage.failing))):
@@ -85,5 +85,5 @@ def _rows(
 
 
 def _spans(opened: Iterable[int], total: int) -> Iterator[tuple[int, int]]:
-    """0 to `total`, cut so that each opened index is alone."""
+    """Cut the range from 0 to `total` so that each opened index is alone."""
     return pairwise(sorted({0, total, *(edge for index in opened for edge in (index, index + 1))}))

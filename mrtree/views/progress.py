@@ -1,4 +1,4 @@
-"""What is known of a run, folded from its events. There is no I/O here, and the time is an argument.
+"""The state of a run, added up from its events. There is no I/O here, and the time is an argument.
 
 An event costs one step per level of the tree: totals are carried up to the root as they change, so that no
 view has to walk it. A shard that no event has touched has no node.
@@ -22,18 +22,18 @@ STATES: tuple[ShardState, ...] = ("waiting", "mapping", "reducing", "done", "fai
 RUNNING = ("mapping", "reducing")
 ENDED = ("done", "failed")
 
-_RATE_SAMPLES = 100  # twenty seconds of a quick job; a slow one, whose count seldom moves, is seen for longer
+_RATE_SAMPLES = 100  # twenty seconds of a quick job, and longer for one whose count seldom moves
 _RECENT_FAILURES = 5
 
 
 class ShardProgress:
-    """A shard's progress. `done`, `reused`, `failures`, `running` and `seconds` include all below it."""
+    """How far a shard is. `done`, `reused`, `failures`, `running` and `seconds` include those below it."""
 
     def __init__(self, shard: Shard, parent: ShardProgress | None = None, index: int = 0) -> None:
         self.shard, self.parent, self.index = shard, parent, index
         self.last = ShardChanged(0, shard.path, "waiting", 0)
         self.ahead = 0.0
-        # A failure is told twice, by its own event and in a count, and either may come first.
+        # A failure arrives twice, as its own event and in a shard's count, and either may come first.
         self.own_failures = self.announced = 0
         self.done = self.reused = self.seconds = 0.0
         self.failures = self.running = 0
@@ -43,11 +43,11 @@ class ShardProgress:
 
     @property
     def state(self) -> ShardState:
-        """A shard that waits for children which are running is shown as running too."""
+        """The state to show. A shard that waits for running children is shown as running too."""
         return "mapping" if self.last.state == "waiting" and self.running else self.last.state
 
     def lineage(self) -> Iterator[ShardProgress]:
-        """This node, its parent, and so on to the root."""
+        """Yield this node, its parent, and so on up to the root."""
         node: ShardProgress | None = self
         while node:
             yield node
@@ -56,6 +56,7 @@ class ShardProgress:
     def add(
         self, done: float = 0, reused: float = 0, seconds: float = 0, failures: int = 0, running: int = 0
     ) -> None:
+        """Add to the totals of this shard and of all above it."""
         for node in self.lineage():
             node.done += done
             node.reused += reused
@@ -68,6 +69,8 @@ class ShardProgress:
 
 
 class StageProgress:
+    """How far a stage is: its shards' progress, its rate, and what is running or has failed."""
+
     def __init__(self, start: events.StageStarted) -> None:
         self.start = start
         self.root = ShardProgress(start.root)
@@ -88,11 +91,11 @@ class StageProgress:
         return self._nodes[path]
 
     def scaled(self, items: float) -> float:
-        """So many items, in the stage's unit."""
+        """Convert a number of items to the stage's unit."""
         return items * self.start.total / max(self.root.shard.items, 1)
 
     def whole(self, items: float) -> int:
-        """Like `scaled`, but rounded down: nothing is shown as finished before it is."""
+        """Convert items to the stage's unit, rounding down so that nothing looks finished before it is."""
         return int(self.scaled(items) + 1e-6)
 
     @property
@@ -100,7 +103,7 @@ class StageProgress:
         return self.whole(self.root.done) >= self.start.total
 
     def rate(self, now: float) -> float | None:
-        """Units a second, of late. Work that came from the store does not count."""
+        """Return the recent units per second, if known. Reused work does not count."""
         if not self._samples:
             return None
         then, before = self._samples[0]
@@ -164,8 +167,11 @@ class StageProgress:
 
 @dataclass
 class Progress:
+    """How far a whole run is."""
+
     began: float
     start: events.RunStarted | None = None
+    listing: events.Listing | None = None
     listed: events.Listed | None = None
     stages: dict[int, StageProgress] = field(default_factory=dict)
     recent: deque[events.Failure] = field(default_factory=lambda: deque(maxlen=_RECENT_FAILURES))
@@ -174,7 +180,7 @@ class Progress:
 
     @property
     def stage(self) -> StageProgress | None:
-        """The one that started last."""
+        """The stage that started last."""
         return next(reversed(self.stages.values()), None)
 
     def apply(self, event: events.Event, now: float) -> None:
@@ -189,7 +195,11 @@ class Progress:
                 self.recent.append(event.failure)
                 self.failures += 1
             case events.RunStarted():
-                self.start = event
+                vars(self).update(
+                    vars(Progress(now if self.start else self.began, event))
+                )  # --watch runs again
+            case events.Listing():
+                self.listing = event
             case events.Listed():
                 self.listed = event
             case events.StageStarted():
@@ -199,7 +209,7 @@ class Progress:
 
 
 def replayed(tree: StoredTree) -> StageProgress:
-    """A stage as its records have it."""
+    """Rebuild a stage's progress from its stored records."""
     about = tree.stage
     stage = StageProgress(events.StageStarted(tree.index, about.name, tree.root, about.unit, about.total, 0))
     for it in reversed(tree.records.values()):  # children first
@@ -208,7 +218,7 @@ def replayed(tree: StoredTree) -> StageProgress:
 
 
 def level_widths(root: Shard) -> list[int]:
-    """How many shards each level has, from the leaves up."""
+    """Return how many shards each level of a tree has, from the leaves up."""
     widths, level = [1], [root]
     while level[0].children:
         level = [child for shard in level for child in shard.children]

@@ -1,4 +1,4 @@
-"""`mrtree show`: one shard."""
+"""The lines of `mrtree show`: one shard's range, children, partial result, failures and printed output."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from itertools import islice
 
 from mrtree import text
+from mrtree.inspection.failures import grouped
 from mrtree.inspection.partials import Partials
 from mrtree.inspection.reloading import Reloaded
 from mrtree.inspection.stored import MissingClass, StoredTree, find_shard, run_of, trees
 from mrtree.plan.tree import Shard
 from mrtree.store.jobs import StoredJob
 from mrtree.views.frame import SHARD_STYLES, failure_lines
-from mrtree.views.lines import Line, crop
-from mrtree.views.printing import paragraph, table
+from mrtree.views.lines import Line, crop, paragraph, table
 from mrtree.views.values import shown, shown_key
 
-_ROWS, _FAILURES, _TRACEBACKS = 10, 20, 5
+_ROWS, _TRACEBACKS = 10, 10
 
 
 def shard_lines(job: StoredJob, name: str, width: int) -> Iterator[Line]:
@@ -85,7 +85,8 @@ def _partial(job: StoredJob, tree: StoredTree, shard: Shard, width: int) -> Iter
         return
     code = Reloaded(job)
     partials, count = Partials(job, tree, code), sum(ref.rows for ref in run)
-    size = f"{text.count(count, 'stored row')}, {text.size(sum(ref.size for ref in run))}"
+    noun = "record" if tree.stage.records else "stored row"
+    size = f"{text.count(count, noun)}, {text.size(sum(ref.size for ref in run))}"
     yield [("Partial", "bold"), (f": {size}" + f"; the first {_ROWS}" * (count > _ROWS), "")]
     if partials.holds_states(shard) and isinstance(why := code.job(tree.index, "reduce"), str):
         yield [(f"These are the reducer's states as they are stored, since {text.printable(why)}.", "dim")]
@@ -95,23 +96,26 @@ def _partial(job: StoredJob, tree: StoredTree, shard: Shard, width: int) -> Iter
         yield from paragraph(str(error), "yellow")
         return
     cells: list[list[Line]] = [
-        [[(f"  {shown_key(key)}", "cyan")], [(shown(it, width), "")]] for key, it in rows
+        [[("" if tree.stage.records else f"  {shown_key(key)}", "cyan")], [(shown(it, width), "")]]
+        for key, it in rows
     ]
     yield from (crop(line, width) for line in table(cells))
 
 
 def _failures(job: StoredJob, tree: StoredTree, shard: Shard, width: int) -> Iterator[Line]:
     names = {tree.name(it) for it in shard.walk()}
-    if not (failures := [it for it in job.failures() if it.shard in names]):
+    found = grouped(it for it in job.iter_failures() if it.shard in names)
+    if not found.total:
         return
-    yield [(text.count(len(failures), "failure"), "bold")]
-    yield from failure_lines(failures[:_FAILURES], width)
-    if len(failures) > _FAILURES:
-        yield [(f"  and {len(failures) - _FAILURES:,} more: mrtree status {job.record.id} --json", "dim")]
-    distinct = {it.traceback: it for it in reversed(failures) if it.traceback}
-    for failure in list(distinct.values())[::-1][:_TRACEBACKS]:
-        yield []
-        yield from paragraph(text.printable(failure.place), "bold") + paragraph(failure.traceback, "", "  ")
+    yield [(text.count(found.total, "failure"), "bold")]
+    yield from failure_lines(found.first, width)
+    if more := found.total - len(found.first):
+        yield [(f"  and {more:,} more: {job.command('status', '--json')}", "dim")]
+    traced = [kind for kind in found.kinds if kind.example.traceback]
+    for kind in traced[:_TRACEBACKS]:
+        others = f" and {kind.count - 1:,} more like it" * (kind.count > 1)
+        yield from [[], [(text.printable(kind.example.place), "bold"), (others, "dim")]]
+        yield from paragraph(kind.example.traceback, "", "  ")
 
 
 def _prints(job: StoredJob, tree: StoredTree, shard: Shard) -> list[Line]:

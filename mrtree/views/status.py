@@ -1,4 +1,4 @@
-"""`mrtree status`: all jobs, or one job's trees and failures, for people and as JSON."""
+"""The output of `mrtree status`: all jobs, or one job's trees and failures, as lines or as JSON."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ from typing import Any
 
 from mrtree import text
 from mrtree.errors import MrtreeError
+from mrtree.inspection.failures import first_failures
 from mrtree.inspection.stored import StoredTree, trees
 from mrtree.plan.events import Failure
+from mrtree.runs.summary import counts
 from mrtree.store import jobs
 from mrtree.store.jobs import StoredJob
 from mrtree.store.records import JobRecord
 from mrtree.views import wording
 from mrtree.views.frame import JOB_STYLES, failure_lines, stage_lines, tree_lines
-from mrtree.views.lines import Line, joined
-from mrtree.views.printing import paragraph, table
+from mrtree.views.lines import Line, joined, paragraph, table
+from mrtree.views.log import dumps, fields_of
 from mrtree.views.progress import StageProgress, level_widths, replayed
 
-_TREE_ROWS, _FAILURES = 16, 20
+_TREE_ROWS = 16
 
 
 def summary(job: StoredJob) -> dict[str, Any]:
-    record = job.record
-    inputs = record.inputs, record.inputs_done, record.inputs_failed, record.inputs_reused
+    """Return the JSON fields that a job has in the list of all jobs."""
+    record, inputs = job.record, counts(job.record)
     return {
         "id": record.id,
         "state": job.state,
@@ -35,7 +37,7 @@ def summary(job: StoredJob) -> dict[str, Any]:
         "folder": record.folder,
         "started": _timestamp(record.started),
         "seconds": round(elapsed(job), 3),
-        "inputs": dict(zip(("total", "done", "failed", "reused"), inputs, strict=True)),
+        "inputs": {name: getattr(inputs, name) for name in ("total", "done", "failed", "reused")},
         "depth": record.depth,
         "rows": record.rows,
         "store_bytes": jobs.size(job.folder),
@@ -44,7 +46,7 @@ def summary(job: StoredJob) -> dict[str, Any]:
 
 
 def summaries(state: Path) -> list[dict[str, Any]]:
-    """The latest last. One store that cannot be read does not hide the others."""
+    """Return every job's summary, the latest last. A store that cannot be read does not hide the others."""
     found, unreadable = [], []
     for folder in jobs.folders(state):
         try:
@@ -58,18 +60,35 @@ def summaries(state: Path) -> list[dict[str, Any]]:
     return unreadable + sorted(found, key=lambda it: it["started"])
 
 
+def details_json(job: StoredJob) -> Iterator[str]:
+    """Yield one job's JSON object in parts, so that its failures are never all in memory."""
+    yield dumps(_details(job)).removesuffix("}") + ', "failures": ['
+    for number, failure in enumerate(job.iter_failures()):
+        yield ", " * bool(number) + dumps(fields_of(failure))
+    yield "]}\n"
+
+
 def details(job: StoredJob) -> dict[str, Any]:
+    return _details(job) | {"failures": list(map(fields_of, job.iter_failures()))}
+
+
+def _details(job: StoredJob) -> dict[str, Any]:
     record, started = job.record, trees(job)
     levels = {tree.index: level_widths(tree.root) for tree in started}
     return summary(job) | {
         "workers": record.workers,
-        "counters": record.counters,
+        "counters": wording.json_counters(record.counters),
+        "tallies": record.tallies,
+        "tolerated": record.tolerated,
+        "lost_lines": record.lost_lines,
+        "lost_bytes": record.lost_bytes,
+        "hosts": sorted(set(record.hosts.values())),
+        "output_pending": record.output_pending,
         "held_up_by": record.held_up_by,
         "stages": [
             {"name": stage.name, "unit": stage.unit, "total": stage.total, "levels": levels.get(index, [])}
             for index, stage in enumerate(record.stages)
         ],
-        "failures": [vars(failure) for failure in job.failures()],
         "shards": list(_shards(started[0])) if started else [],
     }
 
@@ -80,10 +99,10 @@ def _shards(tree: StoredTree) -> Iterator[dict[str, Any]]:
 
 
 def described(record: JobRecord) -> str:
-    """The job as it would be typed."""
+    """Return the job as it is typed after `mrtree run`, without inputs or options."""
     import shlex
 
-    if record.kind == "shell":
+    if record.runs_commands:
         words = [word for name, it in record.settings.items() for word in (f"--{name.replace('_', '-')}", it)]
     else:
         settings = (word for name, it in record.settings.items() for word in ("--set", f"{name}={it}"))
@@ -108,6 +127,7 @@ def _ago(timestamp: str) -> str:
 
 
 def list_lines(found: list[dict[str, Any]], state: Path) -> list[Line]:
+    """Return the table of all jobs."""
     if not found:
         return [[(f"No jobs in {text.printable(os.fspath(state))}. Start one with: mrtree run", "")]]
     readable = [it for it in found if it["state"] != "unreadable"]
@@ -136,61 +156,84 @@ def _list_row(job: dict[str, Any]) -> list[Line]:
 
 
 def job_lines(job: StoredJob, width: int) -> list[Line]:
-    record, failures = job.record, job.failures()
+    """Return one job's counts, trees, failures and next commands."""
+    record, failures = job.record, first_failures(job)
     stages = [replayed(tree) for tree in trees(job)]
     lines = [*_head(job), [], *stage_lines(stages, width)]
     lines += [[(f"○ {text.printable(stage.name)}", "dim")] for stage in record.stages[len(stages) :]]
-    if shown := _telling(stages):
+    if shown := _stage_to_draw(stages):
         lines += [[], *tree_lines(shown, width, _TREE_ROWS, unfold=True)]
     if failures:
-        lines += [[], *_failures(record.id, failures, width)]
-    remarks = [record.error, record.held_up_by, *_next_steps(job, failures)]
+        lines += [[], *_failures(job, failures, width)]
+    steps = (f"{purpose}: {command}" for purpose, command in next_steps(job, failures))
+    remarks = [record.error, record.held_up_by, unwritten_output(job), *steps]
     closing = "\n".join(filter(None, remarks))
     return [*lines, [], *paragraph(closing)] if closing else lines
 
 
-def _telling(stages: list[StageProgress]) -> StageProgress | None:
-    """The stage whose tree is drawn: the first that is not done, else the one over the inputs."""
+def _stage_to_draw(stages: list[StageProgress]) -> StageProgress | None:
+    """Return the stage whose tree is drawn: the first that is not done, or else the very first."""
     stage = next((it for it in stages if it.root.state != "done"), stages[0] if stages else None)
     return stage if stage and stage.root.shard.children else None
 
 
 def _head(job: StoredJob) -> list[Line]:
-    record = job.record
-    asides = {"reused": record.inputs_reused, "failed": record.inputs_failed}
+    record, inputs = job.record, counts(job.record)
+    asides = {"reused": inputs.reused, "failed": inputs.failed}
+    amount = wording.share(inputs.done, inputs.total, "input") + " found so far" * (not record.listed)
     parts = [
-        wording.share(record.inputs_done, record.inputs, "input") + wording.aside(asides),
+        amount + wording.aside(asides),
         *([] if record.rows is None else [text.count(record.rows, "row")]),
         *([f"depth {record.depth}"] if record.depth else []),
         text.duration(elapsed(job)),
     ]
+    hosts = len(set(record.hosts.values()))
     where = [
         f"started {_ago(_timestamp(record.started))}",
-        text.count(record.workers, "worker"),
+        text.count(record.workers, "worker") + f" on {text.count(hosts, 'host')}" * bool(hosts),
         f"{text.size(jobs.size(job.folder))} stored",
     ]
-    counters = wording.counters(record.counters)
+    counters = (
+        wording.counters(record.counters, record.options.get("budget")),
+        wording.tallies(record.tallies),
+    )
     return [
         [(record.id, "bold"), (f" {job.state}", JOB_STYLES[job.state]), (": " + ", ".join(parts), "")],
         [(text.printable(f"{described(record)} in {record.folder}"), "dim")],
         joined([(part, "dim")] for part in where),
-        *([joined([(it, "")] for it in counters)] if counters else []),
+        *(joined([(it, "")] for it in line) for line in counters if line),
     ]
 
 
-def _failures(id: str, failures: list[Failure], width: int) -> list[Line]:
-    tolerated = sum(failure.tolerated for failure in failures)
-    shown = sorted(failures, key=lambda it: it.tolerated)[:_FAILURES]
-    title = text.count(len(failures), "failure") + wording.aside({"tolerated": tolerated})
+def _failures(job: StoredJob, shown: list[Failure], width: int) -> list[Line]:
+    record = job.record
+    if record.tolerated == record.failures:
+        title = wording.tolerated(record.tolerated, record.lost_lines, record.lost_bytes)
+    else:
+        title = text.count(record.failures, "failure") + wording.aside({"tolerated": record.tolerated})
     lines: list[Line] = [[(title, "bold")], *failure_lines(shown, width)]
-    if more := len(failures) - len(shown):
-        lines.append([(f"  and {more:,} more: mrtree status {id} --json", "dim")])
+    if (more := record.failures - len(shown)) > 0:
+        lines.append([(f"  and {more:,} more: {job.command('status', '--json')}", "dim")])
     return lines
 
 
-def _next_steps(job: StoredJob, failures: list[Failure]) -> Iterator[str]:
+def unwritten_output(job: StoredJob) -> str | None:
+    """Return a warning if the run ended between storing its result and putting the output in place."""
+    path = job.record.output_pending
+    return f"The result is saved, but {path} was not written." if path and job.state != "running" else None
+
+
+def next_steps(job: StoredJob, failures: list[Failure]) -> Iterator[tuple[str, str]]:
+    """Yield what the user may want to do next, each with its command."""
     record = job.record
     if traced := next((failure for failure in failures if failure.traceback), None):
-        yield f"Tracebacks: mrtree show {record.id} {traced.shard}"
-    if record.kind != "pickle" and job.state not in ("running", "complete"):
-        yield f"{'Retry what failed' if job.state == 'incomplete' else 'Go on'}: mrtree resume {record.id}"
+        yield "Tracebacks", job.command("show", traced.shard)
+    if record.output_pending and job.state == "complete":
+        path = record.output_pending
+        yield (
+            "Write it",
+            job.command("result", "-o", path if "://" in path else os.path.join(record.folder, path)),
+        )
+    if job.state not in ("running", "complete"):
+        purpose = "Retry what failed" if job.state == "incomplete" else "Go on"
+        yield purpose, "make the same call in Python again" if record.from_python else job.command("resume")

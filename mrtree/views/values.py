@@ -1,4 +1,4 @@
-"""A user's key or value, in one short line."""
+"""Short, safe, one-line text for a user's keys and values."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _SHORT.maxdict = _FEW
 
 
 def shown(value: Any, width: int = 100) -> str:
+    """Return a value as one line of at most `width` characters."""
     if type(value) is int and value.bit_length() < 200:
         return f"{value:,}"
     if type(value) is Values or (type(value) is list and len(value) > _FEW):

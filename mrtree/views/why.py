@@ -1,34 +1,38 @@
-"""`mrtree why` as lines."""
+"""The lines of `mrtree why`: a key's value, and a tree of the shards and inputs that made it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mrtree.errors import MrtreeError
 from mrtree.inspection import why
+from mrtree.inspection.ranking import is_number
 from mrtree.inspection.stored import keys_of, run_of
-from mrtree.inspection.weighing import is_number
 from mrtree.store.jobs import StoredJob
 from mrtree.text import printable
-from mrtree.views.lines import Line, crop, tail
-from mrtree.views.printing import paragraph, table
+from mrtree.views.lines import Line, crop, paragraph, table, tail
 from mrtree.views.values import shown, shown_key
 
+# From the store's kept entries, a key and the result's rows, to the lines that trace a model's answers.
+ModelTrace = Callable[..., Iterator[str] | None]
 
-def why_lines(job: StoredJob, key: str, everything: bool, width: int) -> Iterator[Line]:
-    if job.record.uses_model and (chain := _model_chain(job, key)):
+
+def why_lines(
+    job: StoredJob, key: str, everything: bool, width: int, trace: ModelTrace | None = None
+) -> Iterator[Line]:
+    if trace is None and job.record.uses_model:
+        from mrtree.llm.trace import lines as trace
+    if job.record.uses_model and trace and (chain := _model_chain(job, key, trace)):
         yield from (it for line in chain for it in paragraph(line))
         return
     for number, account in enumerate(why.accounts(job, key, everything)):
         yield from [[]] * bool(number) + _account(account, width)
 
 
-def _model_chain(job: StoredJob, key: str) -> Iterator[str] | None:
-    from mrtree.llm import trace
-
+def _model_chain(job: StoredJob, key: str, trace: ModelTrace) -> Iterator[str] | None:
     last = why.finished_stages(job)[-1]
     rows = ((it, None) for it in keys_of(job, run_of(job, last, last.root) or ()))
-    chain = trace.lines(job.recall, key, rows)
+    chain = trace(job.recall, key, rows)
     if not chain and job.record.shape != "pairs":
         raise MrtreeError(f"{job.record.id} has no row, and has read no document, that is called {key!r}")
     return chain

@@ -9,8 +9,7 @@ import orjson
 
 from mrtree.plan import events
 from mrtree.plan.tree import build_tree
-from mrtree.views.jsonl import JsonView
-from mrtree.views.plain import PlainView
+from mrtree.views.log import JsonView, PlainView
 
 
 def shown(view_class, seconds, failures=1, name="docs/\x1b[31mred\udce9.txt"):
@@ -69,5 +68,5 @@ def test_json_holds_no_raw_control_character():
 
 
 def test_neither_view_imports_rich():
-    script = "import sys, mrtree.views.plain, mrtree.views.jsonl; sys.exit('rich' in sys.modules)"
+    script = "import sys, mrtree.views.log; sys.exit('rich' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
