@@ -1,134 +1,69 @@
-"""The rows of CSV and TSV, as dicts.
-
-`Table._record` defines what a row means. The two paths above it only recognise pieces in which it would
-find nothing to remark on, and do those in bulk.
-"""
+"""CSV and TSV tables, as records or as chunks that each have the header."""
 
 from __future__ import annotations
 
-import csv
-import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import accumulate
-from operator import itemgetter
+import math
+import re
 
-from mrtree import text
-from mrtree.formats.batches import BadRecord, Batch, gather
-from mrtree.formats.framing import LIMIT, Quoting, all_but
-from mrtree.formats.header import Header
+from mrtree.errors import CallError
+from mrtree.formats import ranges
+from mrtree.formats.batches import COMMENT, EMPTY, SKIPPED, TITLE, Opened, Split
+from mrtree.formats.header import Header, find_header, is_plainly_a_table
+from mrtree.formats.protocol import Request, unpack
+from mrtree.formats.rows import CsvReader
+from mrtree.formats.text import TABLE_SUFFIXES
 from mrtree.sources.streams import undecodable
 
-Record = dict[str, str]
-_Maker = Callable[[Iterable[Sequence[str]]], list[Record]]
+
+def split(request: Request) -> list[Split] | None:
+    header = _pass_header(request)
+    # The header's place is not in the layout: a new title above it changes no record.
+    layout = request.layout("csv", header._replace(lines=0, above=0))
+    return ranges.cut(request, layout, header.quoting())
 
 
-class CsvReader:
-    def __init__(self, header: Header, encoding: str | None) -> None:
-        csv.field_size_limit(max(LIMIT, csv.field_size_limit()))
-        self._delimiter, self._names, self._spaced, _ = header
-        self._encoding = encoding
-        self._width = len(self._names)
-        self._least = max((at + 1 for at, name in enumerate(self._names) if name is not None), default=0)
-        self._unnamed = [at for at, name in enumerate(self._names) if name is None]
-        self._quoting = Quoting(self._delimiter, self._width, self._spaced)
-        self._dicts = _dict_maker(self._names)
-        self._can_split = self._width > 1 and self._delimiter.isascii() and not self._spaced
-        self._skeleton = self._delimiter.encode() * (self._width - 1) + b"\n"
-        self._flesh = all_but(self._skeleton + b'"\r')
-
-    def parse(self, piece: bytes, offset: int) -> Batch:
-        return self._split(piece, offset) or self._quoted(piece, offset)
-
-    def _split(self, piece: bytes, offset: int) -> Batch | None:
-        """Rows of the right width without a quote, cut into cells by one `split`."""
-        if not self._can_split or b'"' in piece:
-            return None
-        if b"\r" in piece:
-            piece = piece.replace(b"\r\n", b"\n")
-        skeleton = piece.translate(None, self._flesh)
-        count, width = len(skeleton) // self._width, self._width
-        if skeleton != self._skeleton * count:
-            return None
-        try:
-            cells = piece.replace(b"\n", self._skeleton[:1]).decode().split(self._delimiter)
-        except UnicodeDecodeError:
-            return None
-        cells.pop()
-        if not self._are_full(lambda column: cells[column::width]):
-            return None
-        return Batch(
-            range(offset, offset + count), self._dicts(zip(*[iter(cells)] * width, strict=False)), []
-        )
-
-    def _quoted(self, piece: bytes, offset: int) -> Batch:
-        lines = piece.count(b"\n")
-        rows = self._quoting.rows(piece)
-        offsets: Sequence[int] = range(offset, offset + lines)
-        if len(rows) < lines:
-            offsets = list(accumulate((row.count(b"\n") + 1 for row in rows[:-1]), initial=offset))
-        try:
-            table = list(self._reader(map(bytes.decode, rows)))
-            in_step = len(table) == len(rows) and self._width > 1
-            if in_step and self._are_full(lambda column: map(itemgetter(column), table)):
-                return Batch(offsets, self._dicts(table), [])
-        except (csv.Error, ValueError, IndexError):
-            pass
-        return gather(pair for pair in zip(offsets, map(self._record, rows), strict=True) if pair[1])
-
-    def _are_full(self, column: Callable[[int], Iterable[str]]) -> bool:
-        """Whether no row is empty, and no cell lies in a column without a name."""
-        named = [at for at, name in enumerate(self._names) if name is not None]
-        if not all(column(named[0])) and not all(map(any, zip(*map(column, named), strict=True))):
-            return False
-        return not any(any(column(at)) for at in self._unnamed)
-
-    def _reader(self, rows: Iterable[str]) -> Iterator[list[str]]:
-        return csv.reader(rows, delimiter=self._delimiter, skipinitialspace=self._spaced, strict=True)
-
-    def _record(self, row: bytes) -> Record | BadRecord | None:
-        """None for an empty row."""
-        try:
-            line = row.decode().rstrip("\r")
-            cells = next(self._reader([line]))
-        except UnicodeDecodeError:
-            return BadRecord(undecodable(self._encoding))
-        except csv.Error as error:
-            if "new-line" in str(error):
-                return BadRecord("a carriage return inside a cell that is not in quotes")
-            cells = line.split("\t")  # many programs write TSV with no quoting at all
-            if self._delimiter != "\t" or len(cells) != self._width:
-                return BadRecord('a quote is not closed, or text follows it; inside quotes, write " as ""')
-        if not any(cells) or (len(cells) != max(2, self._width) and not "".join(cells).strip()):
-            return None
-        if not self._least <= len(cells) <= self._width:
-            return BadRecord(self._ragged(len(cells)))
-        if any(cells[at].strip() for at in self._unnamed if at < len(cells)):
-            return BadRecord("a cell lies in a column that has no name; name it, or pass --tolerate")
-        return {name: cell for name, cell in zip(self._names, cells, strict=False) if name is not None}
-
-    def _ragged(self, cells: int) -> str:
-        fix = f"quote cells that hold {self._delimiter!r}" if cells > self._least else "add the missing ones"
-        return (
-            f"{text.count(cells, 'cell')} where the header has {self._least}; {fix}, "
-            "or pass --delimiter or --tolerate"
-        )
+def read(request: Request, split: Split | None, first: int, stop: float) -> Opened:
+    header = Header.from_json(unpack(split)[1]) if split else _pass_header(request)
+    reader = CsvReader(header, request.reading.encoding)
+    body = ranges.body(request, split)
+    if request.mode.chunks:
+        size = math.inf if split else request.split_size
+        batches = ranges.chunks(body, size, reader.header_line(), header.quoting(), reader.tidy)
+    else:
+        batches = ranges.records(body, reader.batches, first, stop, header.quoting(), size=reader.piece_size)
+    return Opened(batches, body.fallible, header.delimiter, body.left_out, header.corrected)
 
 
-@lru_cache(maxsize=16)
-def _dict_maker(names: tuple[str | None, ...]) -> _Maker:
-    """A comprehension for this header: a dict display is three times as fast as `dict(zip())`.
-
-    It raises ValueError on a ragged row. Only numbers go into its source, never the names.
-    """
-    cells = "".join(f"cell{at}, " for at in range(len(names)))
-    items = ", ".join(f"name{at}: cell{at}" for at, name in enumerate(names) if name is not None)
-    scope = {f"name{at}": name for at, name in enumerate(names)}
-    maker: _Maker = eval(f"lambda rows: [{{{items}}} for ({cells}) in rows]", scope)
-    return maker
+def looks_like_a_table(request: Request) -> bool:
+    """Return whether text that has no suffix to go by plainly starts with a table's header."""
+    try:
+        return is_plainly_a_table(request.text.sample()[0])
+    except CallError:
+        return False
 
 
-def header_line(header: Header) -> bytes:
-    line = io.StringIO()
-    csv.writer(line, delimiter=header.delimiter, lineterminator="\n").writerow(header.names)
-    return line.getvalue().encode(errors="surrogateescape")
+def _pass_header(request: Request) -> Header:
+    """Find the table's layout, and move the request's text to its first row of data."""
+    request.refuse(["sheet"], "not a workbook but text")
+    text, reading = request.text, request.reading
+    text.refuse_only_zeros()
+    while text.line < (reading.skip or 0) and text.pass_line(SKIPPED):
+        pass
+    while reading.comment and text.starts_with(reading.comment):
+        text.pass_line(COMMENT)
+    sample, whole = text.sample()
+    usual = TABLE_SUFFIXES.get(request.suffix, ",")
+    header = find_header(sample, reading, usual, request.mode.records, text.line)
+    lines = sample.split("\n", header.above if header else -1)
+    if header is None:
+        if not whole:
+            raise CallError("no header in its first rows, which are all empty")
+        header = Header(",", (), False, len(lines), len(lines))
+    if re.search("[\0\udc80-\udcff]", "".join(filter(None, header.names))):
+        raise CallError(undecodable(reading.encoding, " text in the header"))
+    for line in lines[: header.above]:
+        is_comment = line.startswith(("#", reading.comment or "#"))
+        text.pass_line(COMMENT if is_comment else TITLE if line.strip('",;|\t\r ') else EMPTY)
+    for _ in range(header.above, header.lines):
+        text.pass_line(None)
+    return header

@@ -1,7 +1,9 @@
-"""A table's delimiter and header, from its first rows.
+"""The layout of a table, from its first rows: delimiter, titles, comments, header and column names.
 
-A row is passed over as a title only on evidence. Where there is none the first row is the header, so a
-wrong guess shows as ragged rows and not as a quietly different answer.
+This is the only place that decides a layout, for records, chunks, sheets and manifests alike. A row is
+passed over only on evidence. Where there is none, the first row is the header, so a wrong guess shows as
+ragged rows and not as a quietly different answer. What could be read in two ways is refused, with the flag
+that settles it.
 """
 
 from __future__ import annotations
@@ -10,34 +12,80 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mrtree import text
 from mrtree.errors import CallError
-from mrtree.formats.framing import LIMIT
+from mrtree.formats.framing import LIMIT, Quoting
+from mrtree.plan.stage import Reading
 
 _SAMPLE_ROWS = 100
 _TITLE_ROWS = 20
 _SEP = re.compile(r'\s*"?sep=([^"\r\n])"?[,;\t ]*\r*\n', re.IGNORECASE)
+_HASH_LINES = re.compile(r"(?:[ \t\r]*\n|#.*\n)*")
 _FIGURE = re.compile(r"\s*(?!(19|20)\d\d\s*$)[-+$€£]?\d[\d.,:/ T-]*%?\s*")  # a year may name a column
+_YEAR = re.compile(r"(19|20)\d\d")
+_MISSING = frozenset(["", "-", "?", ".", "na", "n/a", "nan", "null", "none", "#n/a", "\\n"])
+_SHAPE = re.compile(
+    r"(?P<number>[-+$€£]{0,2}(\d[\d.,' ]*|\.\d+)(e[-+]?\d+)? ?[%€]?)"
+    r"|(?P<time>\d{1,4}[-/:]\d\d?([-/:]\d{1,4})?([t .,][\d:.,]+)?( ?([ap]m|z|utc|[-+][\d:]+))?)"
+    r"|(?P<truth>true|false)|(?P<address>[^@\s]+@[^@\s.]+\.\S+|https?://\S+|[\da-f]{8}(-[\da-f]{4}){3}-\S{12})",
+    re.IGNORECASE,
+)
 
 
 class Header(NamedTuple):
+    """How to read the rows of a table."""
+
     delimiter: str
-    names: tuple[str | None, ...]  # None for a column without a name or any data
+    names: tuple[str | None, ...]  # None for a column that has neither a name nor data
     spaced: bool  # a space follows each delimiter
     lines: int  # how many lie above the first row of data
+    above: int = 0  # how many of those lie above the header too
+    quote: str | None = '"'
+    escape: str | None = None
+    comment: str | None = None
+    repeats: tuple[str, ...] = ()  # a row of these cells is the header again, and no record
+    columns: tuple[str, ...] = ()  # the only ones that records hold, if any are given
+    has_names: bool = True  # whether a chunk starts with a header
+    doubts_quotes: bool = False  # whether the file may have been written with no quoting at all
+    corrected: bool = False  # whether release 0.1 read it otherwise
+
+    @classmethod
+    def from_json(cls, values: list[Any]) -> Header:
+        return cls._make(tuple(value) if type(value) is list else value for value in values)
+
+    def quoting(self) -> Quoting:
+        return Quoting(self.delimiter, len(self.names), self.spaced, self.quote, self.escape, self.comment)
+
+
+def dialect(quote: str | None, escape: str | None) -> dict[str, Any]:
+    """Return the arguments that tell Python's `csv` module about a quote and an escape character."""
+    csv.field_size_limit(max(LIMIT, csv.field_size_limit()))
+    return {"escapechar": escape, "quotechar": quote, "quoting": csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE}
+
+
+def trimmed(cells: Iterable[str]) -> tuple[str, ...]:
+    """Return cells as they are compared with `Header.repeats`: without padding, or empty ones at the end."""
+    bare = [cell.strip(" \t") for cell in cells]
+    while bare and not bare[-1]:
+        bare.pop()
+    return tuple(bare)
 
 
 class _Row(NamedTuple):
     cells: list[str]
     filled: int  # its width without the empty cells at its end
+    start: int  # how many lines lie above it
     end: int  # the number of its last line
     gap: bool  # an empty row lies above it
 
 
 class _Guess(NamedTuple):
+    """One way to read the first rows."""
+
     delimiter: str
     header: _Row
     body: list[_Row]
@@ -50,88 +98,222 @@ class _Guess(NamedTuple):
     def fits(self, row: _Row) -> bool:
         return len(row.cells) >= self.header.filled and row.filled <= len(self.header.cells)
 
+    def below(self, column: int) -> list[str]:
+        """Return the cells under a header cell, apart from missing ones and those of a repeated header."""
+        rows = (row.cells for row in self.body if column < len(row.cells) and row.cells != self.header.cells)
+        return [cell for row in rows if (cell := row[column].strip()).lower() not in _MISSING]
 
-def find_header(head: str, delimiter: str | None, usual: str, strict: bool) -> tuple[Header, bool] | None:
-    """The header, and whether this is plainly a table. None if there are no rows.
 
-    `strict` refuses a header from which no records can be made.
+def find_header(head: str, reading: Reading, usual: str, records: bool, skipped: int = 0) -> Header | None:
+    """Return the layout of a table from its first lines, or None if they hold no row.
+
+    `usual` is the delimiter that the file's suffix suggests. With `records`, names are made unique, and a
+    header from which no records can be made is refused. Messages count `skipped` lines above `head`.
     """
-    csv.field_size_limit(max(LIMIT, csv.field_size_limit()))
-    if hint := _SEP.match(head):
-        delimiter = delimiter or hint[1]
-        head = "\n" * hint[0].count("\n") + head[hint.end() :]
-    marks = delimiter or dict.fromkeys(usual + ",;\t|")
-    guesses = [
-        _guess(mark, _rows(head, mark)) for mark in marks if mark in head or mark in (usual, delimiter)
-    ]
-    if None in guesses:
+    sample = _Sample(head, reading, usual, skipped)
+    guess, corrected = sample.below_comments() if _may_have_titles(reading) else (sample.best(), False)
+    if guess is None:
         return None
-    guess = _best([guess for guess in guesses if guess], usual)
-    cells = guess.header.cells
-    spaced = guess.delimiter != " " and len(cells) > 1 and all(cell[:1] == " " for cell in cells[1:])
-    if spaced:
-        guess = _guess(guess.delimiter, _rows(head, guess.delimiter, spaced)) or guess
-    _check_quotes(head, guess)
-    header = Header(guess.delimiter, _names(guess), spaced, guess.header.end)
-    if strict:
-        _check_names(header)
-        _check_fit(guess)
-    return header, _is_plainly_a_table(guess) and not spaced
+    guess, spaced = sample.without_spaces(guess)
+    sample.check_quotes(guess)
+    if reading.header is not False and not reading.names and sample.has_row_names(guess):
+        cells = ["", *guess.header.cells]
+        guess, corrected = guess._replace(header=guess.header._replace(cells=cells, filled=len(cells))), True
+    header = _header(guess, reading, records, skipped)
+    return header._replace(
+        spaced=spaced,
+        quote=sample.quote,
+        escape=sample.escape,
+        comment=reading.comment,
+        doubts_quotes=guess.delimiter in "\t|" and reading.quote is None,
+        corrected=corrected,
+    )
 
 
-def _is_plainly_a_table(guess: _Guess) -> bool:
-    header = guess.header
+def find_sheet_header(cells: Iterable[list[str]], reading: Reading, skipped: int) -> Header | None:
+    """Return the layout of rows that are already cut into cells, or None if all are empty."""
+    rows = _numbered((row, number) for number, row in enumerate(cells, 1))
+    guess = _guess(",", rows, _may_have_titles(reading))
+    return guess and _header(guess, reading, True, skipped)
+
+
+def find_named_header(head: str, name: str, usual: str) -> Header | None:
+    """Return the layout of a table whose header is known to have a cell of this name, in any letter case."""
+    sample = _Sample(head, Reading(), usual, 0)
+    guesses = []
+    for delimiter in sample.delimiters:
+        rows = sample.rows(delimiter, spaced=True)
+        for at, row in enumerate(rows[:_TITLE_ROWS]):
+            if name in (cell.strip().lower() for cell in row.cells):
+                guesses.append(_Guess(delimiter, row, rows[at + 1 :]))
+                break
+    if not guesses:
+        return None
+    # A single column is parted by nothing, so a comma in one of its cells is kept unless the file is CSV.
+    delimiter, row, _ = min(guesses, key=lambda guess: (guess.header.start, -len(guess.header.cells)))
+    return Header(delimiter, tuple(row.cells), True, row.end, row.start)
+
+
+def is_plainly_a_table(head: str) -> bool:
+    """Return whether the first line of some text is beyond doubt the header of a table."""
+    sample = _Sample(head, Reading(), ",", 0)
+    guess = sample.best()
+    if guess is None or sample.without_spaces(guess)[1]:
+        return False
+    sample.check_quotes(guess)
+    header, names = guess.header, [name for name in _names(guess) if name is not None]
     if header.filled < 2 or guess.fit < 1 or any(cell[:1].isdigit() for cell in header.cells):
+        return False
+    if len(set(names)) < len(names) or _is_data(guess):
         return False
     return header.filled > 2 or any(map(_has_figures, guess.body))
 
 
-def _check_quotes(head: str, guess: _Guess) -> None:
-    """The sample is read leniently, which lets an unclosed quote take the rows below it into the header."""
-    if any("\n" in cell for cell in guess.header.cells):
-        lines = islice(io.StringIO(head.replace("\r", "")), guess.header.end)
-        try:
-            list(csv.reader(lines, delimiter=guess.delimiter, skipinitialspace=True, strict=True))
-        except csv.Error:
-            raise CallError("a quote in its header or title is not closed") from None
+def _may_have_titles(reading: Reading) -> bool:
+    """Return whether it is left to detection where the table starts."""
+    return reading.header is None and not reading.names and reading.skip is None
 
 
-def _check_fit(guess: _Guess) -> None:
-    """One message for a wrong header, and not one for each of a million rows."""
-    if len(guess.body) >= _TITLE_ROWS and not any(map(guess.fits, guess.body)):
-        raise CallError(
-            f"line {guess.header.end} was taken for the header and has "
-            f"{text.count(guess.header.filled, 'cell')}, but the next row has {len(guess.body[0].cells)} "
-            "and no other fits either; pass --delimiter, or put an empty line below a title"
-        )
+class _Sample:
+    """The first lines of a table, which can be read with each possible delimiter."""
+
+    def __init__(self, head: str, reading: Reading, usual: str, skipped: int) -> None:
+        self._given, self._usual, self._skipped = reading.delimiter, usual, skipped
+        self._titles = _may_have_titles(reading)
+        self.quote = None if reading.quote == "none" else reading.quote or '"'
+        self.escape = None if reading.escape == self.quote else reading.escape
+        if hint := _SEP.match(head):
+            self._given = self._given or hint[1]
+            head = _blanked(head, hint.end())
+        if reading.comment:
+            head = re.sub(rf"(?m)^{re.escape(reading.comment)}.*", "", head)
+        self._head = head.replace("\r", "")
+        self._read = self._head  # the same, perhaps with comment lines made empty
+        if self._given and self._given in (self.quote, self.escape):
+            raise CallError(f"{self._given!r} is both its delimiter and a quote; pass --quote")
+        marks = self._given or dict.fromkeys(usual + ",;\t|")
+        self.delimiters = [
+            mark
+            for mark in marks
+            if (mark in head or mark in (usual, self._given)) and mark not in (self.quote, self.escape)
+        ]
+
+    def _reader(self, lines: Iterable[str], delimiter: str, spaced: bool, strict: bool = False) -> Any:
+        spaced = spaced and " " not in (delimiter, self.quote, self.escape)
+        options = dialect(self.quote, self.escape)
+        return csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=strict, **options)
+
+    def rows(self, delimiter: str, spaced: bool = False) -> list[_Row]:
+        reader = self._reader(io.StringIO(self._read), delimiter, spaced)
+        return _numbered((cells, reader.line_num) for cells in reader)
+
+    def best(self, start: int = 0, titles: bool = True) -> _Guess | None:
+        """Return the best reading of the lines from the character at `start` on."""
+        self._read = _blanked(self._head, start)
+        guesses = [_guess(mark, self.rows(mark), titles and self._titles) for mark in self.delimiters]
+        if None in guesses or not guesses:
+            return None
+        found = [guess for guess in guesses if guess]
+        best = _best(found, self._usual)
+        if not self._given and _may_be_one_column(best, found[0]):
+            raise CallError(
+                f"line {self._skipped + found[0].header.end} may be a title, or the header of one column "
+                f"whose cells hold {best.delimiter!r}; pass --delimiter {best.delimiter!r} or "
+                f"--delimiter {self._usual!r}"
+            )
+        return best
+
+    def below_comments(self) -> tuple[_Guess | None, bool]:
+        """Return the best reading where the first lines may start with `#`, and whether they misled 0.1.
+
+        Such lines are comments, unless the last is the header, as NumPy and many other programs write it.
+        """
+        block = _HASH_LINES.match(self._head)
+        if not block or "#" not in block[0]:
+            return self.best(), False
+        last = block[0].rfind("\n#") + 1
+        plain = _unless_refused(self.best)
+        own = _unless_refused(lambda: self.best(last, titles=False))
+        below = _unless_refused(lambda: self.best(block.end()))
+        if plain and (not below or plain.header.start >= block[0].count("\n")):
+            return self.best(), False
+        if not below or not own or own.fit <= 0.5 or own.header.filled == 1 < below.header.filled:
+            return self.best(block.end()), True
+        if _has_figures(below.header) or _is_data(below):
+            start = 0 if _has_figures(own.header) else last
+            return self.best(start), not plain or plain.header.start != own.header.start
+        is_sentence = block[0].startswith("# ", last) and (own.header.filled == 1 or _is_prose(own.header))
+        is_sentence = is_sentence and not _is_prose(below.header)
+        if is_sentence and _labels_figures(below):
+            return self.best(block.end()), True
+        if is_sentence or _labels_figures(below):
+            raise CallError(
+                f"line {self._skipped + own.header.end} may be a comment or the header; pass --comment '#', "
+                f"or --skip {self._skipped + own.header.start} if it is the header"
+            )
+        return self.best(), False
+
+    def without_spaces(self, guess: _Guess) -> tuple[_Guess, bool]:
+        """Read the rows again if a space follows each delimiter of the header. Also return whether it does."""
+        cells = guess.header.cells
+        if guess.delimiter == " " or len(cells) < 2 or not all(cell[:1] == " " for cell in cells[1:]):
+            return guess, False
+        return _guess(guess.delimiter, self.rows(guess.delimiter, spaced=True), self._titles) or guess, True
+
+    def check_quotes(self, guess: _Guess) -> None:
+        """Raise if an unclosed quote has taken the rows below it into the header."""
+        if any("\n" in cell for cell in guess.header.cells):
+            lines = islice(io.StringIO(self._read), guess.header.end)
+            try:
+                list(self._reader(lines, guess.delimiter, spaced=True, strict=True))
+            except csv.Error:
+                raise CallError(
+                    "a quote in its header or title is not closed; if quotes mean nothing in this file, "
+                    "pass --quote none"
+                ) from None
+
+    def has_row_names(self, guess: _Guess) -> bool:
+        """Return whether this is what R's `write.table` gives: each row has a quoted name, but no header."""
+        width, body = len(guess.header.cells), guess.body
+        if not body or any(len(row.cells) != width + 1 for row in body) or not self.quote:
+            return False
+        if len({row.cells[0] for row in body}) < len(body) or all(row.filled <= width for row in body):
+            return False
+        lines = self._read.split("\n")
+        return all(lines[row.start].startswith(self.quote) for row in (guess.header, *body))
 
 
-def _check_names(header: Header) -> None:
-    name, times = Counter(name for name in header.names if name is not None).most_common(1)[0]
-    if times > 1:
-        what = f"are named {text.shorten(name, 60)!r}" if name else "have no name"
-        raise CallError(
-            f"line {header.lines}: {times} columns {what}; rename them, or if this is not the header, "
-            "pass --delimiter or --each line"
-        )
+def _blanked(head: str, end: int) -> str:
+    """Return text whose lines before `end` are empty, so that the others keep their numbers."""
+    return "\n" * head.count("\n", 0, end) + head[end:]
 
 
-def _rows(head: str, delimiter: str, spaced: bool = False) -> list[_Row]:
-    reader = csv.reader(io.StringIO(head.replace("\r", "")), delimiter=delimiter, skipinitialspace=spaced)
-    rows, gap = [], False
-    for cells in islice(reader, 10 * _SAMPLE_ROWS):
+def _unless_refused(guess: Callable[[], _Guess | None]) -> _Guess | None:
+    try:
+        return guess()
+    except CallError:
+        return None
+
+
+def _numbered(table: Iterable[tuple[list[str], int]]) -> list[_Row]:
+    """Return the first rows that are not empty, from cells and the number of their last line."""
+    rows, gap, start = [], False, 0
+    for cells, end in table:
         filled = len(cells)
         while filled and not cells[filled - 1].strip():
             filled -= 1
         if filled:
-            rows.append(_Row(cells, filled, reader.line_num, gap))
-        gap = not filled
+            rows.append(_Row(cells, filled, start, end, gap))
+        gap, start = not filled, end
         if len(rows) == _SAMPLE_ROWS:
             break
     return rows
 
 
-def _guess(delimiter: str, rows: list[_Row]) -> _Guess | None:
+# Which row is the first of the table, and which delimiter parts its cells
+
+
+def _guess(delimiter: str, rows: list[_Row], titles: bool) -> _Guess | None:
     if not rows:
         return None
     lengths = Counter(len(row.cells) for row in rows)
@@ -139,9 +321,10 @@ def _guess(delimiter: str, rows: list[_Row]) -> _Guess | None:
     length = max(wide, key=lambda length: (lengths[length], length))
     width = max(row.filled for row in rows if len(row.cells) == length)
     at = next(at for at, row in enumerate(rows) if row.filled >= width and not _is_caption(rows, at))
-    if not (0 < at <= _TITLE_ROWS and _are_titles(rows[:at], _Guess(delimiter, rows[at], rows[at + 1 :]))):
-        at = 0
-    return _Guess(delimiter, rows[at], rows[at + 1 :])
+    table = _Guess(delimiter, rows[at], rows[at + 1 :])
+    if titles and 0 < at <= _TITLE_ROWS and _are_titles(rows[:at], table):
+        return table
+    return _Guess(delimiter, rows[0], rows[1:])
 
 
 def _is_prose(row: _Row) -> bool:
@@ -153,7 +336,7 @@ def _has_figures(row: _Row) -> bool:
 
 
 def _is_caption(rows: list[_Row], at: int) -> bool:
-    """Whether this is a title such as `Sales, by month` that happens to be as wide as the table."""
+    """Return whether this is a title such as `Sales, by month` that happens to be as wide as the table."""
     if at + 1 == len(rows) or not _is_prose(rows[at]):
         return False
     below = rows[at + 1]
@@ -191,17 +374,158 @@ def _best(guesses: list[_Guess], usual: str) -> _Guess:
     return best
 
 
-def _names(guess: _Guess) -> tuple[str | None, ...]:
+def _may_be_one_column(best: _Guess, usual: _Guess) -> bool:
+    """Return whether the title that `best` passes over may be the header of a valid table of one column."""
+    if best.header.start <= usual.header.start or best.header.gap or best.delimiter == "\t":
+        return False
+    first = usual.header.cells
+    if len(first) > 1 or usual.fit < 1 or first[0].endswith(best.delimiter) or first[0].startswith("#"):
+        return False
+    return not any(_holds_figures(best.below(column)) for column in range(best.header.filled))
+
+
+# Whether that row is a header
+
+
+def _shape(cell: str) -> str:
+    match = _SHAPE.fullmatch(cell) if len(cell) < 500 else None
+    return (match and match.lastgroup) or "text"
+
+
+def _holds_figures(cells: list[str]) -> bool:
+    return bool(cells) and sum(_shape(cell) in ("number", "time") for cell in cells) * 5 >= len(cells) * 4
+
+
+def _labels_figures(guess: _Guess) -> bool:
+    """Return whether a word in the first row stands above a column of numbers or dates."""
+    return any(
+        cell.lower() not in _MISSING and _shape(cell) == "text" and _holds_figures(guess.below(column))
+        for column, cell in enumerate(map(str.strip, guess.header.cells))
+    )
+
+
+def _is_data(guess: _Guess) -> bool:
+    """Return whether the first row is plainly data: each cell is like those below, and not all are words."""
+    cells = [cell.strip() for cell in guess.header.cells]
+    typed: dict[int, str] = {}
+    recurring = 0
+    for column, cell in enumerate(cells):
+        if cell.lower() in _MISSING:
+            continue
+        shape, below = _shape(cell), guess.below(column)
+        if below and shape != "text" and not any(_shape(other) == shape for other in below):
+            return False
+        if shape == "text" and below and sum(_shape(other) == shape for other in below) * 4 < len(below):
+            return False
+        if shape != "text":
+            typed[column] = cell
+        recurring += below.count(cell) > 1
+    if not typed:
+        return recurring > 1
+    return not _name_columns(typed, guess)
+
+
+def _name_columns(typed: dict[int, str], guess: _Guess) -> bool:
+    """Return whether the numbers in a first row are names: years, 0 to n, or the labels of a matrix."""
+    index = guess.below(0)
+    if not guess.header.cells[0].strip() and 1 < len(guess.body) == len(set(index)):
+        return True
+    if not all(cell.isascii() and cell.isdigit() and len(cell) < 9 for cell in typed.values()):
+        return False
+    numbers = [int(cell) for cell in typed.values()]
+    below = [cell for column in typed for cell in guess.below(column)]
+    in_order = len(set(numbers)) == len(numbers) and numbers in (sorted(numbers), sorted(numbers)[::-1])
+    if all(map(_YEAR.fullmatch, typed.values())) or (
+        in_order and len(numbers) > 2 and all(1000 <= number <= 2200 for number in numbers)
+    ):
+        return len(below) < 2 or not all(map(_YEAR.fullmatch, below))
+    counts = numbers == list(range(len(numbers))) or (len(numbers) > 2 and numbers == list(range(1, 1 + len(numbers))))
+    return counts and len(numbers) > 1 and not all(cell.lstrip("-").isdigit() for cell in below)
+
+
+# What the columns are called
+
+
+def _header(guess: _Guess, reading: Reading, records: bool, skipped: int) -> Header:
+    row, line = guess.header, skipped + guess.header.start + 1
+    is_header = not reading.names if reading.header is None else reading.header
+    is_data = _is_data(guess)
+    if is_header and is_data and not reading.header:
+        raise CallError(
+            f"line {line} looks like data, not like a header: "
+            f"{text.shorten(guess.delimiter.join(row.cells), 60)!r}; pass --no-header or --names, or "
+            "--header if it is the header"
+        )
+    names: Sequence[str | None] = _names(guess)
+    if reading.names:
+        if not row.filled <= len(reading.names) <= len(names):
+            raise CallError(
+                f"--names gives {text.count(len(reading.names), 'name')}, but line {line} has "
+                f"{text.count(len(row.cells), 'cell')}; if that is no row of the table, pass --skip, "
+                "--comment or --delimiter"
+            )
+        names = [*reading.names, *[None] * (len(names) - len(reading.names))]
+    elif not is_header:
+        names = [str(number) for number in range(1, len(row.cells) + 1)]
+    if records:
+        if not reading.names:
+            _check_fit(guess, line, is_header)
+        names = unique_names(names)
+        check_columns(reading.columns, names)
+    repeats = trimmed(row.cells if is_header else reading.names)
+    # A row of data can equal a header that is all numbers, or a single word above other words.
+    if all(_shape(cell) != "text" for cell in repeats if cell) or (is_header and is_data):
+        repeats = ()
+    if len(repeats) == 1 == len(names) and not _holds_figures(guess.below(0)):
+        repeats = ()
+    header = Header(guess.delimiter, tuple(names), False, row.end if is_header else row.start, row.start)
+    return header._replace(repeats=repeats, columns=reading.columns, has_names=is_header or bool(reading.names))
+
+
+def _check_fit(guess: _Guess, line: int, is_header: bool) -> None:
+    """Raise if no row fits the first, so that there is one message and not one for each of a million rows."""
+    if len(guess.body) >= _TITLE_ROWS and not any(map(guess.fits, guess.body)):
+        taken = "was taken for the header" if is_header else "is the first row"
+        raise CallError(
+            f"line {line} {taken} and has {text.count(guess.header.filled, 'cell')}, but the next row has "
+            f"{len(guess.body[0].cells)} and no other fits either; pass --delimiter, --skip or --comment"
+        )
+
+
+def _names(guess: _Guess) -> list[str | None]:
+    """Return the header's names: "" for a nameless column with data, and None for an empty one."""
     names = [cell.strip() for cell in guess.header.cells]
-    if guess.body:  # a delimiter at the end of every row
+    if guess.body:  # a delimiter may end every row
         spare = min(len(row.cells) for row in guess.body) - len(names)
         names += [""] * spare if all(row.filled <= len(names) for row in guess.body) else []
 
     def has_data(column: int) -> bool:
-        return any(column < row.filled and row.cells[column].strip() for row in guess.body)
+        filled = sum(column < row.filled and bool(row.cells[column].strip()) for row in guess.body)
+        # Past the last name, a rare cell more likely comes from a delimiter that lacks its quotes.
+        return filled * 2 > len(guess.body) if column >= guess.header.filled else filled > 0
 
-    # A nameless column with data, such as the index that pandas writes, has the name "".
-    return tuple(
-        name or ("" if column < guess.header.filled and has_data(column) else None)
-        for column, name in enumerate(names)
-    )
+    return [name or ("" if has_data(column) else None) for column, name in enumerate(names)]
+
+
+def unique_names(names: Sequence[str | None]) -> list[str | None]:
+    """Name repeated and nameless columns as pandas does. A single nameless one, an index, stays ""."""
+    several = names.count("") > 1
+    unique = [f"Unnamed: {at}" if several and name == "" else name for at, name in enumerate(names)]
+    taken, seen = set(unique), Counter[str]()
+    for at, name in enumerate(unique):
+        if name is None:
+            continue
+        if seen[name]:
+            while f"{name}.{seen[name]}" in taken:
+                seen[name] += 1
+            unique[at] = f"{name}.{seen[name]}"
+            taken.add(unique[at])
+        seen[name] += 1
+    return unique
+
+
+def check_columns(wanted: Sequence[str], names: Sequence[str | None]) -> None:
+    """Raise if --columns names one that a table lacks."""
+    if missing := [name for name in wanted if name not in names]:
+        known = text.shorten(", ".join(name for name in names if name is not None), 300)
+        raise CallError(f"--columns names {missing[0]!r}, but its columns are {known}")

@@ -1,28 +1,36 @@
 """Records from JSON Lines, and from JSON arrays of any size.
 
 orjson reads the lines that it reads exactly. It turns an integer beyond 64 bits into a float and refuses
-NaN, so those go to the standard library, which also reads arrays, being able to stop after one element.
+NaN, so those go to the standard library. That also reads arrays, because it can stop after one element.
 """
 
 from __future__ import annotations
 
+import codecs
 import json
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import orjson
 
 from mrtree.errors import CallError
-from mrtree.formats.batches import BadRecord, Batch, gather
+from mrtree.formats import ranges
+from mrtree.formats.batches import EMPTY, BadRecord, Batch, LeftOut, Opened, Split, gather
 from mrtree.formats.framing import LIMIT, TOO_LONG
+from mrtree.formats.modes import RECORD_SETTINGS
+from mrtree.formats.protocol import Request
+from mrtree.formats.text import MARK
 from mrtree.sources.streams import undecodable
 
+_SPREAD = re.compile(rb'\s*(\[\s*\{|\{\r?\n\s+")')  # an array or an indented object, whatever the suffix
+_JOINT = re.compile(rb"\}(?:[ \t]|%b)*\{" % MARK.encode())  # where two objects may meet within a line
 _TOO_DEEP = "nested too deeply; the limit is about 1,000 levels"
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_NUMBER = b"0" * 19
-_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_SPACE = re.compile(rf"[ \t\r\n{MARK}]*")
 _TOKEN = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*(?:"|\\?\Z)|[][{},]')
 
 
@@ -35,21 +43,105 @@ def _finite(digits: str) -> float:
 _DECODER = json.JSONDecoder(parse_float=_finite)
 
 
-def parse_lines(piece: bytes, offset: int, encoding: str | None) -> Batch:
+def split(request: Request) -> list[Split] | None:
+    if not _is_json_lines(request):
+        return None
+    return ranges.cut(request, request.layout("json"), separate=_separate)
+
+
+def read(request: Request, split: Split | None, first: int, stop: float) -> Opened:
+    encoding = request.reading.encoding
+    by_lines = bool(split) or _is_json_lines(request)
+    body = ranges.body(request, split)
+    if by_lines:
+        parse = partial(_parse_lines, encoding=encoding)
+        separate = None if split and not split.joined else _separate
+        batches = ranges.records(body, parse, first, stop, separate=separate)
+    else:
+        batches = _elements(body.blocks, encoding)
+        batches = batches if body.fallible else iter(list(batches))
+    return Opened(batches, body.fallible, None, body.left_out, bool(split and split.joined))
+
+
+def _is_json_lines(request: Request) -> bool:
+    """Return whether the input has an object on each line. If not, it is read as one stream of values."""
+    request.refuse(RECORD_SETTINGS, "JSON")
+    request.text.refuse_only_zeros()
+    head = request.text.head()
+    first, _, rest = head.lstrip().partition(b"\n")
+    if not rest.strip() and _joints(first):
+        return False
+    if request.suffix in (".jsonl", ".ndjson"):
+        return not _SPREAD.match(head)
+    return first[:1] == b"{" and first.rstrip()[-1:] == b"}" and rest.lstrip()[:1] in (b"{", b"")
+
+
+def _separate(piece: bytes) -> tuple[bytes, list[int]]:
+    """Put each object on a line of its own. Return that, and the numbers from 0 of the lines that are new."""
+    parts: list[bytes] = []
+    added: list[int] = []
+    copied = searched = lines = 0
+    while joint := _JOINT.search(piece, searched):
+        start = piece.rfind(b"\n", 0, joint.start()) + 1
+        searched = piece.index(b"\n", joint.end())
+        for at in _joints(piece[start:searched]):
+            parts.append(piece[copied : start + at].removesuffix(MARK.encode()))
+            copied, lines = start + at, lines + parts[-1].count(b"\n") + 1
+            added.append(lines)
+    return b"\n".join([*parts, piece[copied:]]) if parts else piece, added
+
+
+def _joints(line: bytes) -> list[int]:
+    """Return the start of each object in a line that follows a whole object."""
+    if not _JOINT.search(line):
+        return []
+    characters = line.decode("latin-1")  # one for each byte; only the ASCII ones matter here
+    ends: list[int] = []
+    start = len(line) - len(line.removeprefix(MARK.encode()).lstrip())
+    while characters.startswith("{", start):
+        try:
+            end = _DECODER.raw_decode(characters, start)[1]
+        except (ValueError, RecursionError):
+            break
+        if not (joint := _JOINT.match(line, end - 1)):
+            break
+        start = joint.end() - 1
+        ends.append(start)
+    return ends
+
+
+def _elements(blocks: Iterator[bytes], encoding: str | None) -> Iterator[Batch]:
+    records: list[tuple[int, Any]] = []
+    size = 0
+    try:
+        for offset, (value, length) in enumerate(documents(codecs.iterdecode(blocks, "utf-8"))):
+            records.append((offset, _as_record(value)))
+            size += length
+            if size >= ranges.PIECE:
+                yield gather(records)
+                records, size = [], 0
+    except UnicodeDecodeError:
+        raise CallError(undecodable(encoding)) from None
+    yield gather(records)
+
+
+def _parse_lines(piece: bytes, offset: int, encoding: str | None) -> list[Batch]:
     lines = piece.split(b"\n")[:-1]
     if _LONG_NUMBER not in piece.translate(_DIGITS_AS_ZEROS):
         try:
             records = list(map(orjson.loads, lines))
             if set(map(type, records)) == {dict}:
-                return Batch(range(offset, offset + len(lines)), records, [])
+                return [Batch(range(offset, offset + len(lines)), records)]
         except orjson.JSONDecodeError:
             pass
-    return gather((at, _line(line, encoding)) for at, line in enumerate(lines, offset) if line.strip())
+    return [gather((at, _line(line, encoding)) for at, line in enumerate(lines, offset))]
 
 
 def _line(line: bytes, encoding: str | None) -> Any:
+    if not line.removeprefix(MARK.encode()).strip():
+        return LeftOut(EMPTY)
     try:
-        return as_record(_DECODER.decode(line.decode("utf-8-sig")))
+        return _as_record(_DECODER.decode(line.decode().removeprefix(MARK)))
     except UnicodeDecodeError:
         return BadRecord(undecodable(encoding))
     except (ValueError, RecursionError) as error:
@@ -62,7 +154,7 @@ def _unreadable(error: Exception, start: int) -> BadRecord:
     return BadRecord(_TOO_DEEP if isinstance(error, RecursionError) else str(error).partition(";")[0])
 
 
-def as_record(value: Any) -> Any:
+def _as_record(value: Any) -> Any:
     if type(value) is dict or type(value) is BadRecord:
         return value
     kind = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
@@ -70,7 +162,7 @@ def as_record(value: Any) -> Any:
 
 
 def documents(blocks: Iterator[str]) -> Iterator[tuple[Any, int]]:
-    """The elements of each top-level array, and any other top-level value; each with its length."""
+    """Yield the elements of each top-level array, and any other top-level value, each with its length."""
     stream = _Stream(blocks)
     while mark := stream.peek():
         if mark != "[":
@@ -87,6 +179,8 @@ def documents(blocks: Iterator[str]) -> Iterator[tuple[Any, int]]:
 
 
 class _Stream:
+    """JSON text that is decoded one value at a time, from a buffer that grows to hold the largest."""
+
     def __init__(self, blocks: Iterator[str]) -> None:
         self._blocks = blocks
         self._text = ""
@@ -94,7 +188,7 @@ class _Stream:
         self.at = 0
 
     def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
+        """Return the next character that is not white space, or "" at the end."""
         while True:
             space = _SPACE.match(self._text, self.at)
             assert space
@@ -126,7 +220,7 @@ class _Stream:
         return value, end - start
 
     def _bad_value_end(self) -> int:
-        """Where the brackets of a malformed value close, or 0 if they do not within the buffer."""
+        """Return where the brackets of a malformed value close, or 0 if they do not within the buffer."""
         depth = 0
         for token in _TOKEN.finditer(self._text, self.at):
             mark = token[0]

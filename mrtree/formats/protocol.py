@@ -1,98 +1,97 @@
-"""What a format must provide, and the plain data that it gives: splits and batches."""
+"""What a format must provide, and what it is given."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from importlib import import_module
+from itertools import chain
+from typing import Any, BinaryIO, Protocol, cast
 
-# What a reader can leave out. Each is a noun that takes an "s".
-TITLE = "title line"
-SKIPPED = "skipped line"
-COMMENT = "comment line"
-EMPTY = "empty line"
-REPEATED_HEADER = "repeated header"
-ZEROS = "leading zero byte"
-
-Counts = tuple[tuple[str, int], ...]  # how many of each kind were left out
-
-
-class Split(NamedTuple):
-    """A part of an input that can be read alone: a range of whole lines, some row groups, or a sheet.
-
-    `digest` and `layout` together identify its records, in whatever file they stand, compressed or not.
-    """
-
-    start: int  # for text, a byte of the decompressed content; for Parquet, a row group
-    stop: int
-    line: int  # the number of its first line or row in the input
-    lines: int  # how many offsets it has: one for each line, row or chunk
-    digest: bytes
-    layout: bytes  # what its reader needs to know from the rest of the input
-    left_out: Counts = ()  # what lies above the first split of an input
-    chunk_lines: int = 0  # how many lines its chunk holds
+from mrtree.errors import CallError, MrtreeError
+from mrtree.formats.batches import Opened, Split
+from mrtree.formats.modes import REVISION, Mode, flags_given
+from mrtree.formats.scratch import Scratch
+from mrtree.formats.text import Text
+from mrtree.plan.stage import Reading
+from mrtree.sources.compression import plain_suffix
+from mrtree.sources.inputs import Input
+from mrtree.sources.streams import HEAD, refuse_archive
 
 
-class Cells(NamedTuple):
-    """Rows of a CSV table with their quoting undone, for compiled code to read without making objects."""
+class Format(Protocol):
+    """A module that reads one kind of file. `registry.FORMATS` says which inputs it gets."""
 
-    data: bytes  # UTF-8, row after row. The byte 0xFF, which UTF-8 never holds, ends every cell
-    names: tuple[str | None, ...]  # one for each cell of a row; None for a column that records lack
+    def split(self, request: Request) -> list[Split] | None:
+        """Cut the input into at least one split. Return None if it can only be read from its start."""
 
-
-class Batch(NamedTuple):
-    """The arguments of consecutive calls, so that reading costs no Python step for each line."""
-
-    offsets: Sequence[int]  # of each call within its item, increasing
-    # One for each offset. It has a length and can be sliced and iterated, but may make its elements only
-    # then. With each="arrow" it is a `pyarrow.RecordBatch`.
-    arguments: Any
-    bad: Sequence[tuple[int, str]] = ()  # the offset of each unreadable record, and why
-    left_out: Sequence[tuple[int, str]] = ()  # the offset and kind of each line that is no record
-    raw: Any = None  # the same records as `Cells` or a `pyarrow.RecordBatch`, if the reader has them so
-
-    def within(self, first: int, stop: float) -> Batch:
-        """Return the part with `first <= offset < stop`."""
-        start, end = bisect_left(self.offsets, first), bisect_left(self.offsets, stop)
-        bad = [entry for entry in self.bad if first <= entry[0] < stop]
-        left_out = [entry for entry in self.left_out if first <= entry[0] < stop]
-        if end - start == len(self.offsets):
-            return Batch(self.offsets, self.arguments, bad, left_out, self.raw)
-        arguments = self.arguments[start:end]
-        return Batch(self.offsets[start:end], arguments, bad, left_out, getattr(arguments, "raw", None))
+    def read(self, request: Request, split: Split | None, first: int, stop: float) -> Opened:
+        """Open a split, or the whole input. The batches must cover `first <= offset < stop`, or more."""
 
 
-class Opened(NamedTuple):
-    """An item that is ready to be read."""
+class Request:
+    """One input, and how the job wants it read. It is used for one split or read, and opens nothing early."""
 
-    batches: Iterator[Batch]
-    fallible: bool = False  # whether `batches` may still raise after it has yielded
-    delimiter: str | None = None  # of a CSV table
-    left_out: Counts = ()  # what lies above the first record of an input that has no splits
-    corrected: bool = False  # whether release 0.1 gave other arguments for the same lines
+    def __init__(
+        self, input: Input, mode: Mode, reading: Reading, split_size: int, scratch: Scratch | str | None
+    ) -> None:
+        self.input, self.mode, self.reading, self.split_size = input, mode, reading, split_size
+        self.scratch = scratch if isinstance(scratch, Scratch) else Scratch(scratch)
+        self.suffix = plain_suffix(input.name)
+        self._blocks = input.content()
+
+    def again(self) -> Request:
+        """Return an equal request that has read nothing yet."""
+        return Request(self.input, self.mode, self.reading, self.split_size, self.scratch)
+
+    @cached_property
+    def magic(self) -> bytes:
+        """The first 512 bytes, decompressed."""
+        start = b""
+        while len(start) < HEAD and (block := next(self._blocks, b"")):
+            start += block
+        self._blocks = chain([start], self._blocks)
+        return start[:HEAD]
+
+    @cached_property
+    def text(self) -> Text:
+        """The input as text, from the open file that gave `magic`."""
+        refuse_archive(self.magic)
+        return Text(self.input, self._blocks, self.reading, self.suffix)
+
+    def open(self) -> BinaryIO:
+        """Open the decompressed bytes as a seekable file. A compressed input goes to a temporary one."""
+        if not self.input.compression:
+            return self.input.open()
+        import tempfile
+
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        file.writelines(self.input.content())
+        file.seek(0)
+        return cast(BinaryIO, file)
+
+    def layout(self, format: str, details: Any = None) -> bytes:
+        """Pack a `Split.layout`: the format, its revision, and the JSON `details` that its reader needs."""
+        return json.dumps([format, REVISION[format], self.reading.encoding, details]).encode()
+
+    def refuse(self, settings: Iterable[str], what: str) -> None:
+        """Raise if the job has any of these settings, which mean nothing for this kind of input."""
+        if flags := flags_given(self.reading, settings):
+            raise CallError(f"is {what}, to which {flags[0]} does not apply")
 
 
-class BadRecord(NamedTuple):
-    """Stands for a record that cannot be read."""
-
-    why: str
-
-
-class LeftOut(NamedTuple):
-    """Stands for a line that is no record."""
-
-    kind: str
+def unpack(split: Split) -> tuple[str, Any]:
+    """Return the format and the details that `Request.layout` packed."""
+    format, _, _, details = json.loads(split.layout.partition(b"\n")[0])
+    return format, details
 
 
-def gather(records: Iterable[tuple[int, Any]]) -> Batch:
-    """Make a batch from offsets, each with its record, `BadRecord` or `LeftOut`."""
-    offsets, arguments, bad, left_out = [], [], [], []
-    for offset, record in records:
-        if type(record) is BadRecord:
-            bad.append((offset, record.why))
-        elif type(record) is LeftOut:
-            left_out.append((offset, record.kind))
-        else:
-            offsets.append(offset)
-            arguments.append(record)
-    return Batch(offsets, arguments, bad, left_out)
+def library(module: str, purpose: str, extra: str) -> Any:
+    """Import a library of an extra. If it is missing, stop the job with the line that installs it."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise MrtreeError(f"{purpose} needs the {extra} extra: pip install 'mrtree[{extra}]'") from None
+
+

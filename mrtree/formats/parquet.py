@@ -1,0 +1,209 @@
+"""Parquet files, by row group and column, on pyarrow."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, BinaryIO, NamedTuple
+
+from xxhash import xxh3_128
+
+from mrtree.errors import CallError
+from mrtree.formats.batches import BadRecord, Batch, Opened, Split, gather
+from mrtree.formats.header import check_columns, unique_names
+from mrtree.formats.modes import TABLE_SETTINGS
+from mrtree.formats.partitions import partition_folders, partition_value
+from mrtree.formats.protocol import Request, library, unpack
+from mrtree.formats.rows import Record, dict_maker
+
+pa = library("pyarrow", "reading Parquet", "parquet")
+pq = library("pyarrow.parquet", "reading Parquet", "parquet")
+
+_BUFFER = 1 << 20  # of each column, so that a row group of any size is read in little memory
+_BATCH_BYTES = 8 << 20
+_BATCH_ROWS = 65_536
+_DICTS_AT_ONCE = 1024  # so few stay in the processor's cache while they are mapped
+
+
+class _Columns(NamedTuple):
+    """Which columns a file's records have."""
+
+    stored: list[str] | None  # those to read from the file; None for all
+    folders: dict[str, Any]  # those that its folders give, with their values
+    names: list[str]  # all of them, in their order in a record
+
+
+def split(request: Request) -> list[Split]:
+    """Cut a file between row groups. Small groups are joined until they reach the split size."""
+    with _open(request) as (file, data):
+        columns, metadata = _columns(request, file), file.metadata
+        layout = request.layout("parquet", columns)
+        schema = file.schema_arrow.remove_metadata().serialize().to_pybytes()
+        splits: list[Split] = []
+        start, line, rows, size, hasher = 0, 1, 0, 0, xxh3_128(schema)
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            _hash(hasher, request, data, group, number, columns.stored)
+            # Encoding can shrink a row to a few bits, but calling the mapper on it takes as long as ever.
+            rows, size = rows + group.num_rows, size + max(group.total_byte_size, 16 * group.num_rows)
+            if size >= request.split_size or number + 1 == metadata.num_row_groups:
+                splits.append(Split(start, number + 1, line, rows, hasher.digest(), layout))
+                start, line, rows, size, hasher = number + 1, line + rows, 0, 0, xxh3_128(schema)
+    return splits or [Split(0, 0, 1, 0, hasher.digest(), layout)]
+
+
+def _hash(hasher: Any, request: Request, data: BinaryIO, group: Any, number: int, stored: list[str] | None) -> None:
+    """Add a row group to a digest: the bytes of the wanted columns or, if it is remote, the stamp."""
+    hasher.update(b"%d," % group.num_rows)
+    chunks = list(map(group.column, range(group.num_columns)))
+    if any(chunk.file_path for chunk in chunks):
+        raise CallError("is a summary of other Parquet files, and holds no rows; leave it out with --exclude")
+    if request.input.is_remote:
+        hasher.update(ascii((request.input.name, request.input.stamp, number)).encode())
+        return
+    for chunk in chunks:
+        path = chunk.path_in_schema
+        if stored is None or any(path == name or path.startswith(f"{name}.") for name in stored):
+            hasher.update(ascii((path, chunk.physical_type, chunk.compression)).encode())
+            data.seek(min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0))
+            for done in range(0, chunk.total_compressed_size, _BUFFER):
+                hasher.update(data.read(min(_BUFFER, chunk.total_compressed_size - done)))
+
+
+def read(request: Request, split: Split | None, first: int, stop: float) -> Opened:
+    # Damage in a later page shows only when it is reached.
+    return Opened(_batches(request, split, first, stop), fallible=True)
+
+
+def _batches(request: Request, split: Split | None, first: int, stop: float) -> Iterator[Batch]:
+    with _open(request) as (file, _):
+        columns = _Columns(*unpack(split)[1]) if split else _columns(request, file)
+        offset = 0
+        for number in range(split.start, split.stop) if split else range(file.metadata.num_row_groups):
+            group = file.metadata.row_group(number)
+            end = offset + group.num_rows
+            if first < end and offset < stop:
+                rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // (1 + group.total_byte_size))
+                for table in file.iter_batches(rows, [number], columns.stored, use_threads=False):
+                    if first < offset + len(table):
+                        yield _batch(_completed(table, columns), offset, request.mode.arrow)
+                    if (offset := offset + len(table)) >= stop:
+                        return
+                if offset != end:
+                    raise CallError(f"damaged Parquet file: row group {number} does not have the rows it should")
+            offset = end
+
+
+@contextmanager
+def _open(request: Request) -> Iterator[tuple[Any, BinaryIO]]:
+    """Open the input as a `ParquetFile`, and turn what pyarrow raises while it is open into `CallError`."""
+    request.refuse(("encoding", "delimiter", "sheet", *TABLE_SETTINGS), "Parquet")
+    input = request.input
+    with request.open() as data:
+        try:
+            key = input.name, input.stamp[:5]
+            metadata = request.scratch.latest("footer", key, lambda: pq.read_metadata(data))
+            options = {"buffer_size": _BUFFER, "pre_buffer": False, "page_checksum_verification": True}
+            yield pq.ParquetFile(data, metadata=metadata, **options), data
+        except (pa.ArrowException, OSError) as error:
+            if getattr(error, "errno", None) or isinstance(error, MemoryError):  # the file may be sound
+                raise
+            raise CallError(f"damaged or unreadable Parquet file: {str(error).strip()}") from None
+
+
+def _columns(request: Request, file: Any) -> _Columns:
+    schema, wanted = file.schema_arrow, list(request.reading.columns)
+    own = [name or "" for name in unique_names(schema.names)]
+    folders = {key: text for key, text in partition_folders(request.input.name).items() if key not in own}
+    if folders:
+        declared = {it["name"]: it["pandas_type"] for it in (schema.pandas_metadata or {}).get("columns", ())}
+        folders = {key: partition_value(text, declared.get(key)) for key, text in folders.items()}
+    check_columns(wanted, [*own, *folders])
+    if not wanted:
+        return _Columns(None, folders, [*own, *folders])
+    stored = [name for name in wanted if name in own] if own == schema.names else None
+    return _Columns(stored, {key: value for key, value in folders.items() if key in wanted}, wanted)
+
+
+def _completed(table: Any, columns: _Columns) -> Any:
+    """Return an Arrow batch with the columns of its folders added, and all under their final names."""
+    if table.schema.names == columns.names:
+        return table
+    arrays = dict(zip(unique_names(table.schema.names), table.columns, strict=True))
+    for key, value in columns.folders.items():
+        arrays[key] = pa.repeat(value, len(table))
+    return pa.RecordBatch.from_arrays([arrays[name] for name in columns.names], columns.names)
+
+
+def _batch(table: Any, offset: int, as_arrow: bool) -> Batch:
+    offsets = range(offset, offset + len(table))
+    if as_arrow:
+        return Batch(offsets, table)
+    if all(map(_always_converts, table.columns)):
+        return Batch(offsets, _Records(table), raw=table)
+    try:
+        return Batch(offsets, _dicts(table), raw=table)
+    except (ValueError, OverflowError, KeyError, pa.ArrowException):
+        return gather((offset + at, _record(table.slice(at, 1))) for at in range(len(table)))
+
+
+def _always_converts(column: Any) -> bool:
+    """Return whether making Python values of a column cannot fail, and so can wait until they are used."""
+    kind, types = column.type, pa.types
+    if types.is_string(kind) or types.is_large_string(kind):
+        try:
+            column.validate(full=True)  # Parquet does not promise valid UTF-8
+        except pa.ArrowInvalid:
+            return False
+        return True
+    return any(test(kind) for test in (types.is_integer, types.is_floating, types.is_boolean, types.is_null))
+
+
+def _dicts(table: Any) -> list[Record]:
+    fields = tuple((sys.intern(name), at) for at, name in enumerate(table.schema.names))
+    if not fields:
+        return [{} for _ in range(len(table))]
+    return dict_maker(fields, len(fields))(zip(*map(_values, table.columns), strict=True))
+
+
+def _values(column: Any) -> list[Any]:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_timestamp(column.type) and column.type.unit == "ns":
+        try:  # pyarrow would import pandas for these, and give another class where it is installed
+            column = column.cast(pa.timestamp("us", column.type.tz))
+        except pa.ArrowInvalid:
+            pass  # only a pandas Timestamp can hold nanoseconds
+    values: list[Any] = column.to_pylist()
+    return values
+
+
+def _record(row: Any) -> Record | BadRecord:
+    record = {}
+    for name, column in zip(row.schema.names, row.columns, strict=True):
+        try:
+            record[name] = _values(column)[0]
+        except (ValueError, OverflowError, KeyError, pa.ArrowException) as error:
+            return BadRecord(f"Python cannot hold the value in column {name!r}: {error}")
+    return record
+
+
+class _Records:
+    """The dicts of an Arrow batch, as a sequence that makes them only when they are asked for."""
+
+    def __init__(self, table: Any) -> None:
+        self.raw = table
+
+    def __len__(self) -> int:
+        return len(self.raw)
+
+    def __iter__(self) -> Iterator[Record]:
+        starts = range(0, len(self), _DICTS_AT_ONCE)
+        return chain.from_iterable(_dicts(self.raw.slice(start, _DICTS_AT_ONCE)) for start in starts)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return _Records(self.raw[index])
+        return _dicts(self.raw.slice(range(len(self))[index], 1))[0]
