@@ -110,7 +110,7 @@ cdef class Scanner:
         The fourth value is the line of each row if any row spans lines, and else None.
         """
         cdef Bytes start = <Bytes>PyBytes_AS_STRING(piece), end = start + len(piece), at = start, after
-        if not self.width or start == end or end[-1] != LF:  # that line feed ends every loop over a cell
+        if not self.width or start == end or (end - 1)[0] != LF:  # that line feed ends every loop over a cell
             return b"", 0, 0, None
         cells = PyBytes_FromStringAndSize(NULL, len(piece))  # no row is longer as cells than as text
         cdef unsigned char *first = <unsigned char *>PyBytes_AS_STRING(cells)
@@ -189,7 +189,7 @@ cdef class Scanner:
     cdef inline bint is_tell(self, Bytes start, Bytes end) noexcept:
         while start < end and (start[0] == 32 or start[0] == 9):
             start += 1
-        while start < end and (end[-1] == 32 or end[-1] == 9):
+        while start < end and ((end - 1)[0] == 32 or (end - 1)[0] == 9):
             end -= 1
         return end - start == len(self.tell) and memcmp(start, PyBytes_AS_STRING(self.tell), end - start) == 0
 

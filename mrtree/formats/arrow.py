@@ -22,7 +22,10 @@ pa = library("pyarrow", 'each="arrow"', "parquet")
 _DAY, _CLOCK = r"\d{4}-\d\d-\d\d", r"[T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?"
 _TYPES = (
     (pa.int64(), r"-?(0|[1-9]\d{0,17})"),
-    (pa.float64(), r"(?i)-?((0|[1-9]\d{0,17})|((0|[1-9]\d*)?\.\d+|(0|[1-9]\d*)\.)(e[-+]?\d+)?|\de[-+]\d+|inf)"),
+    (
+        pa.float64(),
+        r"(?i)-?((0|[1-9]\d{0,17})|((0|[1-9]\d*)?\.\d+|(0|[1-9]\d*)\.)(e[-+]?\d+)?|\de[-+]\d+|inf)",
+    ),
     (pa.bool_(), r"(?i)true|false"),
     (pa.date32(), _DAY),
     (pa.timestamp("us"), f"{_DAY}({_CLOCK})?"),
@@ -58,7 +61,8 @@ def _infer_from_strings(batches: Iterable[Batch]) -> Any:
                 has_values.add(name)
                 possible[name] = [it for it in types if _all_are(values, *it)]
     return pa.schema(
-        (name, types[0][0] if types and name in has_values else pa.string()) for name, types in possible.items()
+        (name, types[0][0] if types and name in has_values else pa.string())
+        for name, types in possible.items()
     )
 
 
@@ -101,7 +105,9 @@ def _infer_from_json(batches: Iterable[Batch]) -> Any:
         for name in dict.fromkeys(chain.from_iterable(batch.arguments)):
             try:
                 found = pa.schema([(name, _json_column(batch, name, None).type)])
-                fields[name] = pa.unify_schemas([fields.get(name, found), found], promote_options="permissive")
+                fields[name] = pa.unify_schemas(
+                    [fields.get(name, found), found], promote_options="permissive"
+                )
             except _FAILURES as error:
                 raise _no_type(name, error) from None
     return pa.schema(it.field(0) for it in fields.values())
@@ -132,7 +138,9 @@ def converted(batches: Iterable[Batch], schema: Any, cells: str) -> Iterator[Bat
                 if strings is None:
                     columns.append(_json_column(batch, name, kind))
                 else:
-                    columns.append(strings[name] if kind == pa.string() else _present(strings[name]).cast(kind))
+                    columns.append(
+                        strings[name] if kind == pa.string() else _present(strings[name]).cast(kind)
+                    )
             except _FAILURES as error:
                 raise _no_type(name, error) from None
         if columns:

@@ -12,8 +12,19 @@ from xxhash import xxh3_128_digest
 
 from mrtree import text
 from mrtree.errors import CallError
-from mrtree.formats.batches import COMMENT, EMPTY, REPEATED_HEADER, SKIPPED, TITLE
-from mrtree.formats.batches import Batch, Counts, LeftOut, Opened, Split, gather
+from mrtree.formats.batches import (
+    COMMENT,
+    EMPTY,
+    REPEATED_HEADER,
+    SKIPPED,
+    TITLE,
+    Batch,
+    Counts,
+    LeftOut,
+    Opened,
+    Split,
+    gather,
+)
 from mrtree.formats.header import Header, find_sheet_header, trimmed
 from mrtree.formats.protocol import Request, library
 from mrtree.formats.rows import CsvReader
@@ -36,7 +47,9 @@ class _Sheet(NamedTuple):
 def split(request: Request) -> list[Split]:
     sheet = _sheet(request)
     layout = request.layout("excel", [sheet.name, sheet.line, sheet.header])
-    return [Split(0, request.input.size, sheet.line + 1, len(sheet.rows), sheet.digest, layout, sheet.left_out)]
+    return [
+        Split(0, request.input.size, sheet.line + 1, len(sheet.rows), sheet.digest, layout, sheet.left_out)
+    ]
 
 
 def read(request: Request, split: Split | None, first: int, stop: float) -> Opened:
@@ -58,7 +71,9 @@ def _batches(sheet: _Sheet, offset: int, first: int, stop: float) -> Iterator[Ba
 
     end = int(min(len(sheet.rows), stop - offset))
     for start in range(max(0, first - offset), end, _BATCH_ROWS):
-        yield gather(enumerate(map(record, sheet.rows[start : min(end, start + _BATCH_ROWS)]), offset + start))
+        yield gather(
+            enumerate(map(record, sheet.rows[start : min(end, start + _BATCH_ROWS)]), offset + start)
+        )
 
 
 def _is_comment(cells: list[str], prefix: str | None) -> bool:
@@ -92,7 +107,7 @@ def _load(request: Request) -> _Sheet:
 
 
 def _rows(data: bytes, wanted: str | None) -> tuple[str, list[list[Any]]]:
-    """Return the name of the sheet to read, and its rows from the first, without empty columns at the left."""
+    """Return the name of the sheet to read, and all its rows, without the empty columns at the left."""
     if data.lstrip().startswith(b"<"):
         raise CallError("is HTML or XML under a spreadsheet's name; open it and save it as .xlsx or CSV")
     try:

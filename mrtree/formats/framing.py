@@ -143,7 +143,7 @@ class Framer:
         return piece
 
     def _lines_end(self, size: int) -> int:
-        """Return where to stop in the buffer: 0 at the end of the data, or at a line that is over the limit."""
+        """Return where to stop in the buffer: 0 at the end of the data, or at a line over the limit."""
         while not self._overlong:
             data, at = self._data, self._at
             end = data.find(b"\n", at + size - 1, at + LIMIT + 1)

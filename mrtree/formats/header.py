@@ -64,7 +64,11 @@ class Header(NamedTuple):
 def dialect(quote: str | None, escape: str | None) -> dict[str, Any]:
     """Return the arguments that tell Python's `csv` module about a quote and an escape character."""
     csv.field_size_limit(max(LIMIT, csv.field_size_limit()))
-    return {"escapechar": escape, "quotechar": quote, "quoting": csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE}
+    return {
+        "escapechar": escape,
+        "quotechar": quote,
+        "quoting": csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
+    }
 
 
 def trimmed(cells: Iterable[str]) -> tuple[str, ...]:
@@ -254,7 +258,7 @@ class _Sample:
         return self.best(), False
 
     def without_spaces(self, guess: _Guess) -> tuple[_Guess, bool]:
-        """Read the rows again if a space follows each delimiter of the header. Also return whether it does."""
+        """Read the rows again if a space follows each delimiter of the header. Say whether it does."""
         cells = guess.header.cells
         if guess.delimiter == " " or len(cells) < 2 or not all(cell[:1] == " " for cell in cells[1:]):
             return guess, False
@@ -439,7 +443,9 @@ def _name_columns(typed: dict[int, str], guess: _Guess) -> bool:
         in_order and len(numbers) > 2 and all(1000 <= number <= 2200 for number in numbers)
     ):
         return len(below) < 2 or not all(map(_YEAR.fullmatch, below))
-    counts = numbers == list(range(len(numbers))) or (len(numbers) > 2 and numbers == list(range(1, 1 + len(numbers))))
+    counts = numbers == list(range(len(numbers))) or (
+        len(numbers) > 2 and numbers == list(range(1, 1 + len(numbers)))
+    )
     return counts and len(numbers) > 1 and not all(cell.lstrip("-").isdigit() for cell in below)
 
 
@@ -479,7 +485,9 @@ def _header(guess: _Guess, reading: Reading, records: bool, skipped: int) -> Hea
     if len(repeats) == 1 == len(names) and not _holds_figures(guess.below(0)):
         repeats = ()
     header = Header(guess.delimiter, tuple(names), False, row.end if is_header else row.start, row.start)
-    return header._replace(repeats=repeats, columns=reading.columns, has_names=is_header or bool(reading.names))
+    return header._replace(
+        repeats=repeats, columns=reading.columns, has_names=is_header or bool(reading.names)
+    )
 
 
 def _check_fit(guess: _Guess, line: int, is_header: bool) -> None:

@@ -26,7 +26,9 @@ def rows(lines: Iterator[str], suffix: str) -> Iterator[tuple[int, Any]]:
     sample = "".join(line.rstrip("\r\n") + "\n" for line in head)
     header = find_named_header(sample, "path", "," if suffix == ".csv" else "\t")
     if header is None:
-        raise CallError(f"it has no path column; its first line is {sample.strip().partition(chr(10))[0][:200]}")
+        raise CallError(
+            f"it has no path column; its first line is {sample.strip().partition(chr(10))[0][:200]}"
+        )
     body = chain(head[header.above :], lines)
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
@@ -54,7 +54,9 @@ def split(request: Request) -> list[Split]:
     return splits or [Split(0, 0, 1, 0, hasher.digest(), layout)]
 
 
-def _hash(hasher: Any, request: Request, data: BinaryIO, group: Any, number: int, stored: list[str] | None) -> None:
+def _hash(
+    hasher: Any, request: Request, data: BinaryIO, group: Any, number: int, stored: list[str] | None
+) -> None:
     """Add a row group to a digest: the bytes of the wanted columns or, if it is remote, the stamp."""
     hasher.update(b"%d," % group.num_rows)
     chunks = list(map(group.column, range(group.num_columns)))
@@ -92,7 +94,9 @@ def _batches(request: Request, split: Split | None, first: int, stop: float) -> 
                     if (offset := offset + len(table)) >= stop:
                         return
                 if offset != end:
-                    raise CallError(f"damaged Parquet file: row group {number} does not have the rows it should")
+                    raise CallError(
+                        f"damaged Parquet file: row group {number} does not have the rows it should"
+                    )
             offset = end
 
 
@@ -172,10 +176,9 @@ def _values(column: Any) -> list[Any]:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if pa.types.is_timestamp(column.type) and column.type.unit == "ns":
-        try:  # pyarrow would import pandas for these, and give another class where it is installed
+        # Give a `datetime` whether or not pandas is installed, unless that would lose nanoseconds.
+        with suppress(pa.ArrowInvalid):
             column = column.cast(pa.timestamp("us", column.type.tz))
-        except pa.ArrowInvalid:
-            pass  # only a pandas Timestamp can hold nanoseconds
     values: list[Any] = column.to_pylist()
     return values
 

@@ -63,7 +63,7 @@ class Request:
     def open(self) -> BinaryIO:
         """Open the decompressed bytes as a seekable file. A compressed input goes to a temporary one."""
         if not self.input.compression:
-            return self.input.open()
+            return cast(BinaryIO, self.input.open())
         import tempfile
 
         file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -93,5 +93,3 @@ def library(module: str, purpose: str, extra: str) -> Any:
         return import_module(module)
     except ImportError:
         raise MrtreeError(f"{purpose} needs the {extra} extra: pip install 'mrtree[{extra}]'") from None
-
-

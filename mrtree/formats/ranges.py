@@ -71,7 +71,9 @@ def cut(
             break
         digest, above = hasher.digest(), () if splits else text.left_out
         split = Split(start, start + size, line, lines + len(joined), digest, layout, above, 0, tuple(joined))
-        splits.append(split._replace(lines=max(1, chunks), chunk_lines=lines) if request.mode.chunks else split)
+        splits.append(
+            split._replace(lines=max(1, chunks), chunk_lines=lines) if request.mode.chunks else split
+        )
         if pieces and size <= _IN_MEMORY and (size >= worth_keeping or len(splits) > 1 or not ended):
             request.scratch.keep(digest, pieces)
         start, line = start + size, line + lines

@@ -22,7 +22,9 @@ from mrtree.sources.compression import STDIN, plain_suffix
 
 _PARQUET = re.compile(rb"PAR[1E][\0-\x08\x0e-\x1f]")
 _PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
-_OFFICE_ZIP = re.compile(rb"PK\x03\x04.{26}(\[Content_Types]|_rels/|docProps/|xl/|mimetype.*spreadsheet)", re.S)
+_OFFICE_ZIP = re.compile(
+    rb"PK\x03\x04.{26}(\[Content_Types]|_rels/|docProps/|xl/|mimetype.*spreadsheet)", re.S
+)
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _JSON = re.compile(rb'\s*(\{\s*["}]|\[\s*[]{])')
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

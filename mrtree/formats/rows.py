@@ -92,13 +92,13 @@ class CsvReader:
 
     def parse(self, piece: bytes, offset: int) -> Batch:
         """Return the batch of some whole rows, without compiled code."""
-        is_usual = not self._may_hold_other_lines(piece)
+        is_usual = not self._may_hold_comment(piece) and (piece.isascii() or MARK.encode() not in piece)
         return (is_usual and self._split(piece, offset)) or self._by_rows(piece, offset, is_usual)
 
-    def _may_hold_other_lines(self, piece: bytes) -> bool:
-        """Return False if surely no line is a comment or a repeated header."""
-        if self._comment and (piece.startswith(self._comment) or b"\n" + self._comment in piece):
-            return True
+    def _may_hold_comment(self, piece: bytes) -> bool:
+        return bool(self._comment) and (piece.startswith(self._comment) or b"\n" + self._comment in piece)
+
+    def _may_hold_header(self, piece: bytes) -> bool:
         # Quoting changes how a name is spelled, but not the runs of letters in it.
         return bool(self._tell) and all(word in piece for word in _words(self._header.repeats))
 
@@ -117,7 +117,7 @@ class CsvReader:
         except UnicodeDecodeError:
             return None
         cells.pop()
-        if not self._are_full(lambda column: cells[column::width]):
+        if not self._are_records(piece, lambda column: cells[column::width]):
             return None
         rows = zip(*[iter(cells)] * width, strict=False)
         return Batch(range(offset, offset + count), dict_maker(self._fields, width)(rows))
@@ -132,14 +132,18 @@ class CsvReader:
         if is_usual and self._width > 1 and not self._header.escape:
             try:
                 table = list(self._reader(map(bytes.decode, rows)))
-                if len(table) == len(rows) and self._are_full(lambda column: map(itemgetter(column), table)):
+                if len(table) == len(rows) and self._are_records(
+                    piece, lambda column: map(itemgetter(column), table)
+                ):
                     return Batch(offsets, dict_maker(self._fields, self._width)(table))
             except (csv.Error, ValueError, IndexError):
                 pass
         return gather(zip(offsets, map(self.record, rows), strict=True))
 
-    def _are_full(self, column: Callable[[int], Iterable[str]]) -> bool:
-        """Return whether no row is empty, and no cell lies in a column without a name."""
+    def _are_records(self, piece: bytes, column: Callable[[int], Iterable[str]]) -> bool:
+        """Return whether no row is empty or the header, and no cell lies in a column without a name."""
+        if self._may_hold_header(piece) and self._tell.strip() in map(str.strip, column(self._tell_at)):
+            return False
         named = self._named
         if not all(column(named[0])) and not all(map(any, zip(*map(column, named), strict=True))):
             return False
@@ -147,7 +151,9 @@ class CsvReader:
 
     def _reader(self, rows: Iterable[str]) -> Iterator[list[str]]:
         spaced = self._header.spaced
-        return csv.reader(rows, delimiter=self._delimiter, skipinitialspace=spaced, strict=True, **self._dialect)
+        return csv.reader(
+            rows, delimiter=self._delimiter, skipinitialspace=spaced, strict=True, **self._dialect
+        )
 
     def _cells(self, line: str) -> list[str]:
         return next(self._reader([line + "\n" if self._header.escape else line.rstrip("\r")]))
@@ -175,7 +181,7 @@ class CsvReader:
         return self.of_cells(cells, line)
 
     def of_cells(self, cells: list[str], line: str = "") -> Record | BadRecord | LeftOut:
-        """Return what a row of cells stands for. `line` is its text, from which a message takes its advice."""
+        """Return what a row of cells stands for. A message takes its advice from `line`, its text."""
         if not any(cells) or (len(cells) != max(2, self._width) and not "".join(cells).strip()):
             return LeftOut(EMPTY)
         if not self._least <= len(cells) <= self._width:
@@ -190,7 +196,7 @@ class CsvReader:
         """Return the kind of a row that is a comment or a repeated header."""
         if self._comment and row.startswith(self._comment):
             return COMMENT
-        if self._tell and self._may_hold_other_lines(row):
+        if self._may_hold_header(row):
             try:
                 if trimmed(self._cells(row.decode().removeprefix(MARK))) == self._header.repeats:
                     return REPEATED_HEADER
@@ -208,8 +214,11 @@ class CsvReader:
         if self._header.escape or f"\\{self._header.quote}" not in line:
             return False
         try:
-            options = self._dialect | {"escapechar": "\\", "delimiter": self._delimiter, "strict": True}
-            return len(next(csv.reader([line + "\n"], **options))) == self._width
+            options = dialect(self._header.quote, "\\")
+            return (
+                len(next(csv.reader([line + "\n"], delimiter=self._delimiter, strict=True, **options)))
+                == self._width
+            )
         except (csv.Error, ValueError):
             return False
 
@@ -233,13 +242,13 @@ class CsvReader:
         if line.count(self._delimiter) + 1 == self._width:
             return f"{found}; if quotes mean nothing in this file, pass --quote none"
         if self._header.quote == '"' and re.search(rf"(^|{re.escape(self._delimiter)})'", line):
-            return f"{found}; if cells are in single quotes, pass --quote \"'\""
+            return f'{found}; if cells are in single quotes, pass --quote "\'"'
         fix = f"quote cells that hold {self._delimiter!r}" if cells > self._least else "add the missing ones"
         return f"{found}; {fix}, or pass --delimiter or --tolerate"
 
     def tidy(self, piece: bytes) -> tuple[bytes, list[str]]:
         """Return whole rows without the comments and repeated headers among them, and the kind of each."""
-        if not self._may_hold_other_lines(piece):
+        if not self._may_hold_comment(piece) and not self._may_hold_header(piece):
             return piece, []
         rows = self._quoting.rows(piece)
         kinds = list(map(self._other_line, rows))
@@ -252,7 +261,9 @@ class CsvReader:
             return b""
         line = io.StringIO()
         if self._header.quote or self._header.escape:
-            csv.writer(line, delimiter=self._delimiter, lineterminator="\n", **self._dialect).writerow(self._names)
+            csv.writer(line, delimiter=self._delimiter, lineterminator="\n", **self._dialect).writerow(
+                self._names
+            )
         else:
             line.write(self._delimiter.join(name or "" for name in self._names) + "\n")
         return line.getvalue().encode(errors="surrogateescape")
@@ -261,7 +272,9 @@ class CsvReader:
 @lru_cache(maxsize=16)
 def _words(names: tuple[str, ...]) -> tuple[bytes, ...]:
     """Return the runs of letters and digits in some names, the longest first, since it is the rarest."""
-    return tuple(sorted({word.encode() for word in re.findall(r"\w+", " ".join(names))}, key=len, reverse=True))
+    return tuple(
+        sorted({word.encode() for word in re.findall(r"\w+", " ".join(names))}, key=len, reverse=True)
+    )
 
 
 @lru_cache(maxsize=16)

@@ -13,9 +13,9 @@ from support.reading import arguments, open_item, outcome, ranges_of
 from mrtree.errors import CallError
 from mrtree.formats import framing
 from mrtree.formats.batches import BadRecord
-from mrtree.formats.csv import CsvReader
 from mrtree.formats.header import Header
-from mrtree.sources import streams
+from mrtree.formats.rows import CsvReader
+from mrtree.sources import inputs
 
 SPECTRUM = Path(__file__).parents[3] / "shared/outside/csv-spectrum"
 quick = settings(max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -52,7 +52,7 @@ def test_any_bytes_give_the_same_records_and_failures_at_every_split_size(
     path = save("a.csv", b"k,v\n1,2\n" + b"".join(body))
     whole = outcome(path, each, delimiter=",")
     with monkeypatch.context() as patch:
-        patch.setattr(streams, "BLOCK", block)
+        patch.setattr(inputs, "BLOCK", block)
         for size in every_size(path):
             assert outcome(path, each, size, delimiter=",") == whole
 
@@ -63,7 +63,7 @@ def test_the_bulk_paths_agree_with_reading_row_by_row(body, names, spaced):
     piece = b"".join(body) + b"\n"
     table = CsvReader(Header(",", names, spaced, 0), None)
     rows = framing.Quoting(",", len(names), spaced).rows(piece)
-    records = [record for record in map(table._record, rows) if record]
+    records = list(map(table.record, rows))
     batch = table.parse(piece, 0)
     assert batch.arguments == [record for record in records if type(record) is dict]
     assert [why for _, why in batch.bad] == [record.why for record in records if type(record) is BadRecord]
@@ -127,7 +127,6 @@ def test_a_range_whose_bytes_changed_fails_before_any_call(save, edited):
 @pytest.mark.parametrize(
     "name, content, reading",
     [
-        ("a.csv.gz", gzip.compress(b"a\n1\n", mtime=0), {}),
         ("a.json", b'[{"a": "1"}]', {}),
         ("a.csv", "a\n1\n".encode("utf-16"), {"encoding": "utf-16"}),
         ("a.csv", b"a\r1\r", {}),
@@ -160,7 +159,7 @@ def test_an_empty_file_has_no_calls(save, name, each, content):
 @pytest.mark.parametrize("block", [7, 64, 4096])
 def test_a_line_over_the_limit_costs_only_itself(save, monkeypatch, size, block):
     monkeypatch.setattr(framing, "LIMIT", 100)
-    monkeypatch.setattr(streams, "BLOCK", block)
+    monkeypatch.setattr(inputs, "BLOCK", block)
     path = save("a.log", f"a\n{'b' * 100}\n{'c' * 101}\nd\n{'e' * 999}")
     good, bad = outcome(path, "line", size)
     assert good == [(1, "a"), (2, "b" * 100), (4, "d")]

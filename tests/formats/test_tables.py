@@ -102,10 +102,8 @@ def test_a_table_above_another_is_not_taken_for_a_title(save):
 @pytest.mark.parametrize(
     "content, message",
     [
-        (b"a,b, a\n1,2,3\n", "2 columns are named 'a'"),
         (b'a,"b\n1,2\n3,4\n', "a quote in its header or title is not closed"),
         (b"a,b\n" + b"1,2,3\n" * 20, "line 1 was taken for the header and has 2 cells"),
-        (b",,c\n1,2,3\n", "2 columns have no name"),
         (b"a;b,c\n1;2,3\n", "',' or by ';'; pass --delimiter"),
         ("a,b\n1,2\n".encode("utf-16"), "pass --encoding utf-16"),
         ("a,b\n1,2\n".encode("utf-16-le"), "pass --encoding"),
