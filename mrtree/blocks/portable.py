@@ -1,4 +1,4 @@
-"""Pickling what no other process can import: lambdas, closures, and the classes of a script or the REPL.
+"""Pickles what no other process can import: lambdas, closures, and the classes of a script or the REPL.
 
 cloudpickle does the work. It is changed in one way: a class that is copied keeps one identity, by its name,
 so that its instances come back as instances of the caller's own class, in this run and in later ones.
@@ -9,9 +9,12 @@ from __future__ import annotations
 
 import dis
 import io
+import pickle
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -20,26 +23,47 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import cloudpickle
 from xxhash import xxh3_128_digest
 
-from mrtree.blocks.codec import PROTOCOL, is_being_imported
+from mrtree.blocks.codec import MOVED, PROTOCOL, is_being_imported
 
-_Name = tuple[str, str]  # a scope, and a qualified name
-
-_classes: WeakValueDictionary[_Name, type] = WeakValueDictionary()
-_names: WeakKeyDictionary[type, _Name] = WeakKeyDictionary()
-_empty: WeakSet[type] = WeakSet()
+ClassName = tuple[str, str]  # a scope, and a qualified name
 
 
-def _adopt(name: _Name, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
-    if (found := _classes.get(name)) is None:
-        _classes[name] = found = make(*arguments)
-        _names[found], found.__qualname__ = name, name[1]
-        _empty.add(found)
+class _Registry:
+    """The copied classes of this process. As with `sys.modules`, one for each process is the very point.
+
+    `pickle.loads` gives `_adopt` no argument through which another could be passed.
+    """
+
+    def __init__(self) -> None:
+        self.by_name: ContextVar[MutableMapping[ClassName, type]] = ContextVar(
+            "mrtree classes",
+            default=WeakValueDictionary(),  # noqa: B039
+        )
+        self.names: WeakKeyDictionary[type, ClassName] = WeakKeyDictionary()
+        self.unfilled: WeakSet[type] = WeakSet()
+        self.lock = threading.RLock()
+
+
+_REGISTRY = _Registry()
+
+
+def use_classes(classes: MutableMapping[ClassName, type]) -> None:
+    """Keep this context's copied classes in `classes`, so that a lasting worker takes new definitions."""
+    _REGISTRY.by_name.set(classes)
+
+
+def _adopt(name: ClassName, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    classes = _REGISTRY.by_name.get()
+    if (found := classes.get(name)) is None:
+        classes[name] = found = make(*arguments)
+        _REGISTRY.names[found], found.__qualname__ = name, name[1]
+        _REGISTRY.unfilled.add(found)
     return found
 
 
 def _fill(set_state: Callable[[type, Any], None], cls: type, state: Any) -> None:
-    if cls in _empty:
-        _empty.discard(cls)
+    if cls in _REGISTRY.unfilled:
+        _REGISTRY.unfilled.discard(cls)
         set_state(cls, state)
 
 
@@ -47,15 +71,20 @@ def _code(make: Callable[..., CodeType], arguments: tuple[Any, ...], filename: s
     return make(*arguments).replace(co_filename=filename)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, PROTOCOL)
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Records the modules that the pickle needs, and the classes that it copies."""
+
+    def __init__(self, file: io.BytesIO, buffer_callback: Any = None) -> None:
+        super().__init__(file, PROTOCOL, buffer_callback)
         self.modules: set[str] = set()
+        self.classes: dict[ClassName, type] = {}
+        self.kinds: set[type] = set()  # of the objects that pickle has no opcode for
 
     def reducer_override(self, obj: Any) -> Any:
+        self.kinds.add(type(obj))
         reduced = super().reducer_override(obj)
         if isinstance(obj, CodeType):
-            self.modules.update(it.argval for it in dis.get_instructions(obj) if it.opname == "IMPORT_NAME")
+            self.modules.update(_imports(obj))
             return self._reduce_code(obj)
         if isinstance(obj, ModuleType):
             self.modules.add(obj.__name__)
@@ -66,7 +95,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             state[0].pop("__firstlineno__", None)  # Python 3.13's. A class that has moved is the same class
             # The classes that one function makes all have one name.
             scope = random_id if "<locals>" in obj.__qualname__ else obj.__module__
-            _classes[name := _names.setdefault(obj, (scope, obj.__qualname__))] = obj
+            name = _REGISTRY.names.setdefault(obj, (scope, obj.__qualname__))
+            _REGISTRY.by_name.get()[name] = self.classes[name] = obj
             skeleton = name, make, (*arguments, None, extra)
             return _adopt, skeleton, state, None, None, partial(_fill, set_state)
         return reduced
@@ -76,40 +106,91 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _code, (*self.dispatch_table[CodeType](code), code.co_filename)
 
 
-class _Hashing(_Pickler):
-    """Leaves out the order of sets, which strings are one object, and where in its file a function is."""
+@lru_cache(1024)
+def _imports(code: CodeType) -> tuple[str, ...]:
+    return tuple(it.argval for it in dis.get_instructions(code) if it.opname == "IMPORT_NAME")
+
+
+class _HashingPickler(Pickler):
+    """Leaves out the order of sets, which strings are one object, and where in its file a function is.
+
+    A class or function of mrtree's that has moved is written under its first name, so the hash stays.
+    """
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._first_names = {now: then for then, now in MOVED.items()}
+        self._next_strings: list[str] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented and isinstance(obj, type | FunctionType):
+            self._next_strings = list(self._first_names.get((obj.__module__, obj.__qualname__), ()))
+        return reduced
 
     def _reduce_code(self, code: CodeType) -> Any:
         return self.dispatch_table[CodeType](code.replace(co_filename="", co_firstlineno=1, co_linetable=b""))
 
     def persistent_id(self, obj: Any) -> bytes | None:
         if type(obj) is str:
-            return obj.encode(errors="surrogatepass")
+            return (self._next_strings.pop(0) if self._next_strings else obj).encode(errors="surrogatepass")
         return b"".join(sorted(map(_hash, obj))) if type(obj) in (set, frozenset) else None
 
 
+class _DataPickler(pickle.Pickler):
+    """The standard pickler, which is quicker. It refuses what another process could not import."""
+
+    def __init__(self, file: io.BytesIO, buffer_callback: Any) -> None:
+        super().__init__(file, PROTOCOL, buffer_callback=buffer_callback)
+        self.kinds: set[type] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        self.kinds.add(type(obj))
+        if isinstance(obj, type | FunctionType) and (
+            obj.__module__ == "__main__" or is_being_imported(sys.modules.get(obj.__module__))
+        ):
+            raise pickle.PicklingError
+        return NotImplemented
+
+
 @contextmanager
-def _copying_unfinished_modules() -> Iterator[None]:
-    """To import a module that starts a job as it is imported would be to start the job again."""
-    registered = cloudpickle.list_registry_pickle_by_value()
-    modules = [
-        it for name, it in list(sys.modules.items()) if name not in registered and is_being_imported(it)
-    ]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
+def copying_unfinished_modules() -> Iterator[None]:
+    """Copy by value from any module that is being imported: to import it again would start its job again."""
+    with _REGISTRY.lock:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        modules = [
+            it for name, it in list(sys.modules.items()) if name not in registered and is_being_imported(it)
+        ]
         for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            yield
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
 
 
 def dumps(value: Any) -> tuple[bytes, tuple[str, ...]]:
-    """The pickle, and the modules that it refers to or that its code imports."""
-    pickler = _Pickler(file := io.BytesIO())
-    with _copying_unfinished_modules():
+    """Return the pickle of `value`, and the modules that it refers to or that its code imports."""
+    pickler = Pickler(file := io.BytesIO())
+    with copying_unfinished_modules():
         pickler.dump(value)
     return file.getvalue(), tuple(sorted(pickler.modules))
+
+
+def dumps_data(value: Any, in_band: bool = False) -> tuple[bytes, list[pickle.PickleBuffer], set[type]]:
+    """Pickle a value that is most likely plain data. Also return its buffers and the types of its objects."""
+    buffers: list[pickle.PickleBuffer] = []
+    keep = None if in_band else buffers.append
+    pickler: _DataPickler | Pickler = _DataPickler(file := io.BytesIO(), keep)
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        buffers.clear()
+        pickler = Pickler(file := io.BytesIO(), keep)
+        with copying_unfinished_modules():
+            pickler.dump(value)
+    return file.getvalue(), buffers, pickler.kinds
 
 
 @lru_cache(256)
@@ -118,11 +199,11 @@ def dumps_class(cls: type) -> bytes:
 
 
 def version(value: Any) -> bytes:
-    """A hash that is the same in every process that has the same code and the same data."""
-    with _copying_unfinished_modules():
+    """Return a hash that is the same in every process that has the same code and the same data."""
+    with copying_unfinished_modules():
         return _hash(value)
 
 
 def _hash(value: Any) -> bytes:
-    _Hashing(file := io.BytesIO()).dump(value)
+    _HashingPickler(file := io.BytesIO()).dump(value)
     return xxh3_128_digest(file.getvalue())

@@ -1,66 +1,100 @@
-"""Where tasks run. An engine places orders on workers and carries messages; it decides nothing else."""
+"""Engines run tasks. An engine places each task on a worker and carries messages; it decides nothing else.
+
+local       worker processes on this machine       launcher    the process that forks them
+inline      no workers, for debugging              process     one worker, seen from outside
+dask/       worker processes on a Dask cluster     placement   which worker gets a task
+"""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Protocol
 
+from mrtree.engines.launcher import ForkServer, fill_standard_descriptors
+
 if TYPE_CHECKING:
+    from mrtree.engines.placement import AnyTask, Handler
     from mrtree.options import Options
     from mrtree.plan.stage import Plan
-    from mrtree.worker.messages import Message, Reply, Task, WorkerConfig
-
-    # Each message comes with its worker's number, which no later worker gets.
-    Handler = Callable[[Sequence[tuple[int, Message]]], None]
+    from mrtree.worker.messages import Reply, WorkerConfig
+    from mrtree.worker.wire import Start
 
 
 class Engine(Protocol):
+    """Runs the tasks of one run at a time, from `begin` to `end`. Any number of runs may follow in turn."""
+
+    is_local: bool  # whether its workers see the store's folder, and so can append to its pack files
+
     @property
     def size(self) -> int:
         """How many workers it has, or may start."""
 
     def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
-        """`scratch` is an empty folder, which is removed after `close`."""
+        """Start a run. `scratch` is an empty folder, which may be removed after `end`."""
+
+    def end(self) -> None:
+        """Finish the run, if there is one: kill the busy workers, and have the others close its files."""
+
+    def begin_calls(self) -> None:
+        """Get ready for `CallTask`s, which belong to no run."""
+
+    def forget(self, function: int) -> None:
+        """Have the workers drop a function that no more `CallTask`s will use."""
+
+    def cancel(self, task: int) -> None:
+        """Kill the worker that has this task. `poll` reports each of that worker's tasks as `Died`."""
 
     def has_room(self) -> bool:
         """Whether a worker is free, or has started all the calls of its tasks."""
 
-    def submit(self, order: Task) -> None:
-        """Each order ends in one `Done` or one `Died`."""
+    def submit(self, task: AnyTask) -> None:
+        """Give a task to a worker. It ends in one `Done` or one `Died`."""
 
     def poll(self, handle: Handler, timeout: float) -> None:
-        """Wait for messages, and hand them over."""
+        """Wait up to `timeout` seconds for messages, and pass them to `handle`."""
 
-    def reply(self, worker: int, reply: Reply) -> None: ...
+    def wake(self) -> None:
+        """Make `poll` return now. This alone may be called from another thread."""
+
+    def reply(self, worker: int, reply: Reply) -> None:
+        """Answer a worker's question."""
 
     def positions(self) -> dict[int, int]:
-        """The position that each order is at, as far as that can be seen."""
+        """Return the position that each task has reached, where that can be seen."""
 
     def slot(self, worker: int) -> int:
-        """From 1. A worker that replaces another takes its slot."""
+        """Return a worker's slot, from 1. A worker that replaces another takes its slot."""
 
     def close(self) -> None:
-        """Stop every worker, at once."""
+        """Stop every worker. A busy one is killed; an idle one flushes its files and runs `atexit`."""
 
 
 @contextmanager
-def started(options: Options, client: object = None, job: str = "") -> Iterator[Callable[[], Engine]]:
-    """Workers begin to start now. The engine is made later, since importing it takes as long as they do."""
-    # Under cron stdin may be closed, and a pipe or a lock that took its number would pass to every child.
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(fd, True)
-    os.close(fd)
+def started(
+    options: Options,
+    client: object = None,
+    job: str = "",
+    server: ForkServer | None = None,
+    start: Start | None = None,
+) -> Iterator[Callable[[], Engine]]:
+    """Start the workers' fork server, and yield a function that makes the engine. Both are closed at the end.
+
+    The caller imports what it needs in between, while the server does the same. `job` is the JOB of the
+    command line, whose slow imports the first workers make early. `server` is one that is already running.
+    """
+    fill_standard_descriptors()
     with ExitStack() as stack:
-        if options.engine == "local":
-            from mrtree.engines import launcher
-
-            stack.enter_context(launcher.warm(options.workers, job))
-        yield lambda: stack.enter_context(closing(_create(options, client)))
+        if server or options.engine == "local":
+            server = stack.enter_context(closing(server or ForkServer()))
+        yield lambda: stack.enter_context(closing(_create(options, client, job, server, start)))
 
 
-def _create(options: Options, client: object) -> Engine:
+def _create(
+    options: Options, client: object, job: str, server: ForkServer | None, start: Start | None
+) -> Engine:
+    from mrtree.worker.wire import Start
+
     if options.engine == "inline":
         from mrtree.engines.inline import InlineEngine
 
@@ -68,7 +102,8 @@ def _create(options: Options, client: object) -> Engine:
     if options.engine == "dask":
         from mrtree.engines.dask import DaskEngine
 
-        return DaskEngine(options, client)
+        return DaskEngine(options, client, start or Start())
     from mrtree.engines.local import LocalEngine
 
-    return LocalEngine(options)
+    assert server
+    return LocalEngine(options, server, start or Start(job))

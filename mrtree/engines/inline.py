@@ -2,54 +2,101 @@
 
 from __future__ import annotations
 
+import os
 import threading
-import time
+from contextvars import copy_context
 from typing import TYPE_CHECKING
 
 from mrtree.errors import UsageError
+from mrtree.worker.wire import CallTask
+from mrtree.worker.guard import Guard, current_guard
 from mrtree.worker.link import Cursor, Link
-from mrtree.worker.messages import Message, Reply, Task, WorkerConfig
+from mrtree.worker.messages import Message, Reply, WorkerConfig
 from mrtree.worker.state import WorkerState
 
 if TYPE_CHECKING:
-    from mrtree.engines import Handler
+    from mrtree.engines.placement import AnyTask, Handler
     from mrtree.options import Options
     from mrtree.plan.stage import Plan
+    from mrtree.worker.calls import CallRunner
 
 
 class InlineEngine:
     size = 1
+    is_local = True
 
     def __init__(self, options: Options) -> None:
         if options.memory:
             raise UsageError("--memory needs a worker to stop, so it cannot go with --engine inline")
         if (options.workers or 1) > 1:
             raise UsageError("--engine inline is one process, so -j cannot be more than 1")
-        self._order: Task | None = None
-        self._session: WorkerState | None = None
-        self._link = Link(self._send, Cursor())
+        self._task: AnyTask | None = None
+        self._state: WorkerState | None = None
+        self._calls: CallRunner | None = None
         self._handling = threading.RLock()
+        self._woken = threading.Event()
+        self._guard = Guard()
+        self._guard.disturbed.append(True)  # nothing in the caller's process is patched to raise the flag
+        self._reset()
+
+    def _reset(self) -> None:
+        self._link = Link(self._send, Cursor())
+        self._link.guard = self._guard  # type: ignore[attr-defined,unused-ignore]
+        self._context = copy_context()
+        self._context.run(current_guard.set, self._guard)
 
     def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
-        self._session = WorkerState(plan, config, self._link, 1, scratch)
+        self._reset()
+        self._guard.folder = os.getcwd()
+        self._state = self._context.run(WorkerState, plan, config, self._link, 1, scratch)
+
+    def end(self) -> None:
+        with self._handling:
+            self._handle: Handler = lambda messages: None  # calls in other threads may still be ending
+        state, self._state, self._task = self._state, None, None
+        if state:
+            self._context.run(state.close)
+
+    def begin_calls(self) -> None:
+        from mrtree.worker.calls import CallRunner
+
+        self._calls = self._calls or CallRunner(self._link, self._guard)
+
+    def forget(self, function: int) -> None:
+        if self._calls:
+            self._calls.forget(function)
+
+    def cancel(self, task: int) -> None:
+        """Nothing can be killed here, so the task runs to its end."""
 
     def _send(self, message: Message) -> None:
+        self._guard.leave_if_forked()
         with self._handling:
             self._handle([(0, message)])
+        self.wake()
 
     def has_room(self) -> bool:
-        return self._order is None
+        return self._task is None
 
-    def submit(self, order: Task) -> None:
-        self._order = order
+    def submit(self, task: AnyTask) -> None:
+        self._task = task
 
     def poll(self, handle: Handler, timeout: float) -> None:
         self._handle = handle
-        if self._order and self._session:
-            self._session.run(self._order)
-            self._order = None
-        else:
-            time.sleep(timeout)
+        try:
+            if isinstance(self._task, CallTask) and self._calls:
+                self._context.run(self._calls.run, self._task)
+            elif self._task and self._state and not isinstance(self._task, CallTask):
+                self._context.run(self._state.run, self._task)
+                self._guard.restore()
+            else:
+                self._woken.wait(timeout)
+        finally:
+            self._woken.clear()
+            self._task = None
+
+    def wake(self) -> None:
+        self._woken.set()
 
     def reply(self, worker: int, reply: Reply) -> None:
         self._link.answer(reply)
@@ -61,7 +108,6 @@ class InlineEngine:
         return 1
 
     def close(self) -> None:
-        with self._handling:
-            self._handle = lambda messages: None  # calls in other threads may still be ending
-        if self._session:
-            self._session.close()
+        self.end()
+        if self._calls:
+            self._calls.close()

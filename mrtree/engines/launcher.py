@@ -1,98 +1,106 @@
-"""Starting worker processes. This imports next to nothing, so that they start while mrtree still loads."""
+"""Starts and talks to the fork server, the process that forks every worker (`mrtree.worker.__main__`).
+
+The server is a new interpreter with its own environment, so starting it changes nothing in the caller, runs
+none of the caller's script, and is safe while other threads run. This module imports very little, so that the
+server can start before the rest of mrtree is imported.
+"""
 
 from __future__ import annotations
 
-import gc
 import os
 import signal
+import socket
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from contextlib import suppress
 
-import multiprocess
+from mrtree.errors import MrtreeError
 
+# One worker runs on each core, so a library that started a thread for each core in each would thrash.
 _THREAD_LIMITS = (
-    "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS VECLIB_MAXIMUM_THREADS NUMEXPR_NUM_THREADS "
-    "POLARS_MAX_THREADS"
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "POLARS_MAX_THREADS",
 )
-_WARM = 2
-_starting = threading.Lock()
+_PROGRAM = (
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
+    "from mrtree.worker.__main__ import main; main(int(sys.argv[1]))"
+)
 
 
-class Launched(NamedTuple):
-    process: Any
-    connection: Any
-    lifeline: Any  # when this closes, the worker and all that it started are killed
+def fill_standard_descriptors() -> None:
+    """Open the null device in place of a closed stdin, stdout or stderr, as cron may leave them.
+
+    Otherwise the next socket or lock would take that number, and pass to every child.
+    """
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
 
 
-_spare: list[Launched] = []
+def _interpreter_flags() -> list[str]:
+    flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode + ["-s"] * sys.flags.no_user_site
+    flags += [f"-W{option}" for option in sys.warnoptions]
+    return [*flags, f"-Xutf8={sys.flags.utf8_mode}"]
 
 
-@contextmanager
-def warm(workers: int | None, job: str) -> Iterator[None]:
-    """Have the first workers ready by the time that the job is loaded and its inputs are listed."""
-    try:
-        _spare.extend(_launch(job) for _ in range(min(workers or _WARM, _WARM)))
-        yield
-    finally:
-        while _spare:
-            process, connection, lifeline = _spare.pop()
-            process.kill()
-            process.join()
-            for resource in process, connection, lifeline:
-                resource.close()
+class ForkServer:
+    """A running fork server. It kills its workers and exits when it is closed, or when this process dies."""
 
+    def __init__(self) -> None:
+        fill_standard_descriptors()
+        self._owner = os.getpid()
+        self._pid: int | None = None
+        self.errors = b""  # what it wrote to stderr, once it has ended
+        self._start()
 
-def take() -> Launched:
-    try:
-        return _spare.pop(0)
-    except IndexError:
-        return _launch()
+    def _start(self) -> None:
+        environment = dict.fromkeys(_THREAD_LIMITS, "1") | dict(os.environ) | {"PYTHONHASHSEED": "0"}
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        self._socket, theirs = socket.socketpair()
+        self._stderr, their_stderr = socket.socketpair()
+        with theirs, their_stderr:
+            self._pid = os.posix_spawn(
+                sys.executable,
+                [sys.executable, *_interpreter_flags(), "-c", _PROGRAM, str(self._owner), *path],
+                environment,
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),
+                    (os.POSIX_SPAWN_DUP2, their_stderr.fileno(), 2),
+                ],
+                setpgroup=0,  # out of reach of the terminal's Ctrl-C
+                setsigmask=(),
+            )
 
+    def fork(self, descriptors: Sequence[int]) -> None:
+        """Ask for a worker, without waiting for it. A server that has died is started again."""
+        for _ in range(2):
+            with suppress(ConnectionError):
+                socket.send_fds(self._socket, [b"."], descriptors)
+                return
+            self.close()
+            self._start()
+        raise MrtreeError(f"cannot start workers:\n{self.errors.decode(errors='replace')}".rstrip())
 
-def _launch(job: str = "") -> Launched:
-    context = multiprocess.get_context("spawn")
-    ours, theirs = context.Pipe()
-    watched, lifeline = context.Pipe(duplex=False)
-    process = context.Process(target=_enter, args=(theirs, watched, job), name="mrtree-worker")
-    with _as_a_worker_needs():
-        process.start()
-    theirs.close()
-    watched.close()
-    return Launched(process, ours, lifeline)
-
-
-def _enter(connection: Any, lifeline: Any, job: str) -> None:
-    # Tables are millions of objects with no cycles, and the collector would walk them again and again.
-    gc.set_threshold(200_000, 50, 100)
-
-    from mrtree.worker import process
-
-    process.main(connection, lifeline, job)
-
-
-@contextmanager
-def _as_a_worker_needs() -> Iterator[None]:
-    """Spawning passes on this process's environment, and would import its main script again."""
-    wanted = {name: "1" for name in _THREAD_LIMITS.split() if name not in os.environ} | {
-        "PYTHONHASHSEED": "0"
-    }
-    with _starting:
-        before, main = {name: os.environ.get(name) for name in wanted}, sys.modules["__main__"]
-        os.environ.update(wanted)
-        sys.modules["__main__"] = ModuleType("__main__")
-        # Until it leads its own group, a worker would get the terminal's Ctrl-C.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        try:
-            yield
-        finally:
-            sys.modules["__main__"] = main
-            for name, value in before.items():
-                if value is None:
-                    del os.environ[name]
-                else:
-                    os.environ[name] = value
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    def close(self) -> None:
+        """End the server and its workers, and wait for that."""
+        pid, self._pid = self._pid, None
+        if pid is None or os.getpid() != self._owner:
+            return
+        with self._socket, self._stderr:
+            try:
+                self._socket.recv(1, socket.MSG_DONTWAIT)
+            except BlockingIOError:  # it has not said that it is ready, so it has no worker yet
+                os.kill(pid, signal.SIGKILL)
+            except OSError:
+                pass
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+            with suppress(OSError):
+                self.errors = self._stderr.recv(4000, socket.MSG_DONTWAIT)

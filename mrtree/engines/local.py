@@ -1,49 +1,94 @@
-"""The engine of one machine: a pool of worker processes, each started when there is first work for it."""
+"""The engine of one machine: worker processes that last from one run to the next."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from mrtree.engines.cores import usable_cores
-from mrtree.engines.pool import Pool
-from mrtree.engines.process import Worker, close_all, hear_from
+from mrtree.engines.placement import AnyTask, Handler, WorkerGroup
+from mrtree.engines.process import Bell, WorkerProcess, hear_from, stop_all, wait_for
 from mrtree.worker.messages import Reply, WorkerConfig
 
 if TYPE_CHECKING:
-    from mrtree.engines import Handler
+    from mrtree.deps.modules import ModuleSources
+    from mrtree.engines.launcher import ForkServer
     from mrtree.options import Options
     from mrtree.plan.stage import Plan
+    from mrtree.worker.wire import Start
+
+_EARLY_WORKERS = 2  # these import the job's libraries while the coordinator loads the job
 
 
-class LocalEngine(Pool[Worker]):
-    def __init__(self, options: Options) -> None:
+class LocalEngine(WorkerGroup[WorkerProcess]):
+    is_local = True
+
+    def __init__(self, options: Options, server: ForkServer, start: Start) -> None:
         super().__init__()
-        self.size = options.workers or usable_cores()
-        self._memory = options.memory
+        self.size = self._most = options.workers or usable_cores()
+        self._server, self._first_message, self._memory = server, start, options.memory
+        self._run: tuple[WorkerConfig, str] | None = None
+        self._sources: ModuleSources = {}  # every local module that a worker may have imported
+        self._bell = Bell()
+        for _ in range(self.size if start.initializer else min(self.size, _EARLY_WORKERS)):
+            self._add()
 
     def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
-        self.size = min(self.size, plan.max_workers or self.size)
-        self._config, self._scratch = config, scratch
+        self.size = min(self._most, plan.max_workers or self._most)
+        # A pool's workers keep their modules, so only new workers can run a module that has been edited.
+        edited = self._first_message.in_pool and any(
+            self._sources.get(name, source) != source for name, source in config.sources.items()
+        )
+        self._sources.update(config.sources)
+        leaving = [number for number, it in self._workers.items() if edited or it.slot > self.size]
+        stop_all([self._workers.pop(number) for number in leaving])
+        self._run = config, scratch
 
-    def _can_hire(self) -> bool:
+    def end(self) -> None:
+        if not self._run:
+            return
+        self._run, self.size = None, self._most
+        self._solitary.clear()
+        self._failed_starts.clear()
+        stop_all([worker for worker in self._workers.values() if worker.tasks])
+        ending = [worker for worker in self._workers.values() if worker.in_run and not worker.gone]
+        for worker in ending:
+            worker.end()
+        try:
+            wait_for(ending, lambda worker: not worker.unanswered)
+        finally:
+            self._workers = {number: it for number, it in self._workers.items() if not it.gone}
+
+    def begin_calls(self) -> None:
+        """Nothing is needed, since these workers take calls at any time outside a run."""
+
+    def _can_add(self) -> bool:
         return len(self._workers) < self.size
 
-    def _start(self, number: int, slot: int) -> Worker:
-        worker = Worker(self._memory)
-        worker.brief(self._config, slot, f"{self._scratch}/{number}")
-        return worker
+    def _start(self, number: int, slot: int) -> WorkerProcess:
+        start = self._first_message
+        return WorkerProcess(self._server, start, self._memory, prints_through=start.in_pool)
+
+    def _give(self, worker: WorkerProcess, task: AnyTask) -> None:
+        if self._run and not worker.in_run:
+            config, scratch = self._run
+            number = next(number for number, it in self._workers.items() if it is worker)
+            worker.begin(config, f"{scratch}/{number}")
+        worker.give(task)
 
     def poll(self, handle: Handler, timeout: float) -> None:
-        received = hear_from(self._workers, timeout)
-        self._place_solitary()
-        handle(received)
+        self._deliver(handle, hear_from(self._workers, timeout, self._bell))
+
+    def wake(self) -> None:
+        self._bell.ring()
 
     def reply(self, worker: int, reply: Reply) -> None:
         if worker in self._workers:
-            self._workers[worker].wire.send(reply)
+            self._workers[worker].send(reply)
 
     def positions(self) -> dict[int, int]:
         return {id: at for worker in self._workers.values() for id, at in worker.position.items()}
 
     def close(self) -> None:
-        close_all(self._workers)
+        workers, self._workers, self._run = self._workers, {}, None
+        self._bell.close()
+        stop_all(workers.values(), patient=bool(self._first_message.initializer))

@@ -1,4 +1,4 @@
-"""From an exception to the words of a failure. Only text leaves a worker: an exception may not pickle."""
+"""Describes failures as text, which can always be sent from a worker and stored, as an exception cannot."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ from mrtree.deps.modules import is_local, is_own
 from mrtree.errors import CallError, MrtreeError
 from mrtree.plan.tasks import Cause
 from mrtree.text import shorten
-from mrtree.worker import context
+from mrtree.worker.guard import current_guard
 
 _LONGEST_ERROR, _LONGEST_DETAIL = 500, 8000
 
 
 def blame(error: BaseException, detailed: bool = True) -> Cause:
-    """Like `explain`, but what is no fault of an input's is raised, and so stops the job."""
-    inline = context.session is not None and context.options().engine == "inline"
-    if isinstance(error, MrtreeError) or (inline and isinstance(error, KeyboardInterrupt)):
+    """Describe why a call failed. An error that is not its input's fault is raised, and so stops the job."""
+    if guard := current_guard.get(None):
+        guard.leave_if_forked(error)
+    if isinstance(error, MrtreeError) or (guard and guard.inline and isinstance(error, KeyboardInterrupt)):
         raise error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
@@ -36,7 +37,7 @@ def broken(error: BaseException) -> Broken:
 
 
 def explain(error: BaseException, detailed: bool = True) -> Cause:
-    """The traceback has the user's frames, and none of mrtree's."""
+    """Describe an exception. The traceback has the user's frames, and none of mrtree's."""
     if isinstance(error, CallError):
         return Cause(
             _one_line(str(error)), shorten(error.detail, _LONGEST_DETAIL), re.sub(r"\d+", "", str(error))
@@ -98,15 +99,15 @@ def ended_with(code: int) -> str:
 
 
 def users_stack(dump: str) -> str:
-    """Of what `faulthandler` wrote, the thread that crashed, without mrtree's frames."""
+    """Return the stack of the thread that crashed from a `faulthandler` dump, without mrtree's frames."""
     head, found, rest = dump.partition("Current thread")
     if not found:
         return dump.strip()
-    frames = [line for line in rest.split("\n\n")[0].splitlines()[1:] if not _is_machinery(line)]
+    frames = [line for line in rest.split("\n\n")[0].splitlines()[1:] if not _is_internal(line)]
     return "\n".join([head.partition("\n")[0], "Stack (most recent call first):", *frames])
 
 
-def _is_machinery(line: str) -> bool:
+def _is_internal(line: str) -> bool:
     path = line.partition('"')[2].partition('"')[0]
     return (
         not _is_users(path)

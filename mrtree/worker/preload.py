@@ -1,4 +1,4 @@
-"""Slow imports that the first workers make while the coordinator is making them too, and not after it."""
+"""Makes a job's slow imports in a worker while the coordinator is making them too, and not after it."""
 
 from __future__ import annotations
 
@@ -9,27 +9,32 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 
+from mrtree.deps.modules import is_local
+from mrtree.plan.stage import JobSpec
 
-def preload(job: str) -> None:
-    """`job` is as on the command line. Whatever goes wrong here is met again, and reported, when it loads."""
+
+def import_loader() -> None:
+    """Import the usual loader of jobs. The fork server does this once for all its workers."""
+    import_module(JobSpec.loader.partition(":")[0])
+
+
+def import_early(job: str) -> None:
+    """Import the libraries of `job`, the JOB of the command line. Errors are left for loading to report."""
     with suppress(Exception):
         for name in _modules(job):
             import_module(name)
 
 
 def _modules(job: str) -> Iterator[str]:
-    is_pipeline = job.lower().endswith((".yaml", ".yml"))
-    if is_pipeline or job == "summarize":
-        yield from ("mrtree.llm.pipeline.program" if is_pipeline else "mrtree.llm.summary", "openai")
+    if job.isidentifier():
+        yield f"mrtree.jobs.{job}"
     elif ".py" in job:
         yield from _opening_imports(job[: job.rindex(".py") + 3])
 
 
 def _opening_imports(path: str) -> Iterator[str]:
-    """Up to the first statement that is, or may run, the user's code: that could set up what follows it."""
+    """Yield a file's imports up to the first statement that may run user code, which could affect them."""
     import ast
-
-    from mrtree.deps.modules import is_local
 
     folder = os.path.dirname(os.path.realpath(path))
     with open(path, "rb") as file:

@@ -1,9 +1,15 @@
-"""The life of a worker process, from the inside."""
+"""A worker process, from the inside: it loads jobs, runs tasks, and exits in good order.
+
+The main thread takes messages in order and runs tasks, so a mapper can use signals and thread-bound objects
+such as a SQLite connection. A second thread reads the socket, so replies arrive while a task is running.
+"""
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import gc
+import io
 import mmap
 import os
 import signal
@@ -11,98 +17,253 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from functools import partial
+from importlib import invalidate_caches
 from queue import SimpleQueue
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from mrtree.deps.modules import Importer, is_local
 from mrtree.errors import MrtreeError
-from mrtree.loader import load
 from mrtree.store.database import Database
-from mrtree.worker.link import CURSOR_BYTES, Cursor, Link, take_prints
-from mrtree.worker.messages import Fatal, Ready, Reply, StageTask, Task, WorkerConfig
-from mrtree.worker.preload import preload
+from mrtree.worker.guard import Guard, current_guard, flush_streams
+from mrtree.worker.link import CURSOR_BYTES, DEADLINE, PHASE, SETTING_UP, Cursor, Link, take_prints
+from mrtree.worker.messages import Fatal, FunctionTask, Ready, StageTask
+from mrtree.worker.preload import import_early
 from mrtree.worker.state import WorkerState
-from mrtree.worker.wire import WorkerEnd
+from mrtree.worker.wire import CLOCK, Begin, End, Forget, Start, Stop, WorkerEnd
+
+if TYPE_CHECKING:
+    from mrtree.deps.modules import ModuleSources
+    from mrtree.worker.calls import CallRunner
 
 
-def main(connection: Any, lifeline: Any, job: str) -> None:
-    _die_with_supervisor(lifeline.fileno())
-    lifeline.close()
-    wire = WorkerEnd(socket.socket(fileno=os.dup(connection.fileno())))
-    connection.close()
-    preload(job)
-    inbox = iter(wire)
-    with suppress(OSError, StopIteration):
-        _guarded(wire, _serve, wire, inbox, *next(inbox))
-    os._exit(1)
+def main(lifeline: int, connection: int, cursor: int, prints: int, stack: int, *outputs: int) -> NoReturn:
+    """Serve the supervisor until it says to stop. The arguments are file descriptors.
+
+    `outputs` are the caller's stdout and stderr, for calls that belong to no run. Without them, and in a run,
+    what is printed goes to `prints`.
+    """
+    for fd in connection, cursor, prints, stack, *outputs:
+        os.set_inheritable(fd, False)
+    _die_with_server(lifeline)
+    faulthandler.enable(stack)
+    # Tables are millions of objects with no cycles, and the collector would walk them again and again.
+    gc.set_threshold(200_000, 50, 100)
+    gc.enable()
+    memory = mmap.mmap(cursor, CURSOR_BYTES)
+    _Worker(socket.socket(fileno=connection), Cursor(memory), prints, outputs or (prints, prints)).serve()
 
 
-def _die_with_supervisor(lifeline: int) -> None:
+def _die_with_server(lifeline: int) -> None:
     """Lead a process group, and leave a shell in it that kills the group when the lifeline closes.
 
     A thread could not do this while C code holds the GIL, and PR_SET_PDEATHSIG would spare grandchildren.
     """
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, lambda *_: None)  # unlike SIG_IGN, this does not pass to a mapper's commands
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a pool's workers print from outside the terminal's group
     for fd in range(3):
         os.dup2(null := os.open(os.devnull, os.O_RDWR), fd)
         if null > 2:
             os.close(null)
-    for fd in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):
-            os.set_inheritable(fd, fd <= 2)
     script = "exec 3<&0; (trap '' HUP INT TERM; read _ <&3; kill -KILL 0) &"
     actions = [(os.POSIX_SPAWN_DUP2, lifeline, 0)]
     os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", script], {}, file_actions=actions), 0)
+    os.close(lifeline)
 
 
-def _guarded(wire: WorkerEnd, function: Callable[..., None], *arguments: Any) -> None:
-    try:
-        function(*arguments)
-    except MrtreeError as error:
-        wire.send(
-            Fatal(MrtreeError(str(error)) if type(error).__module__ != MrtreeError.__module__ else error)
-        )
-    except MemoryError:
-        os._exit(12)  # a death like any other, so that the guilty call is found
-    except BaseException:
-        wire.send(Fatal(MrtreeError(f"a worker failed; this is a bug in mrtree:\n{traceback.format_exc()}")))
+class _Worker:
+    def __init__(self, connection: socket.socket, cursor: Cursor, prints: int, outputs: Iterable[int]) -> None:
+        self._wire, self._cursor, self._prints = WorkerEnd(connection), cursor, prints
+        self._outputs = tuple(outputs)
+        slots = cursor.slots
+        self._guard = Guard(lambda: slots[CLOCK] / 1e9, partial(slots.__setitem__, DEADLINE))
+        self._guard.install()
+        self._guard.write_to(*self._outputs)
+        current_guard.set(self._guard)
+        self._inbox: SimpleQueue[Callable[[], Any]] = SimpleQueue()
+        self._in_pool = False
+        self._calls: CallRunner | None = None
+        # These belong to the current run.
+        self._link = self._new_link()
+        self._state: WorkerState | None = None
+        self._context = copy_context()
+        self._run = ExitStack()
+
+    def _new_link(self, look_up: Any = None) -> Link:
+        link = Link(self._send, self._cursor, look_up, partial(take_prints, self._prints))
+        link.guard = self._guard  # type: ignore[attr-defined,unused-ignore]
+        return link
+
+    def _send(self, message: Any) -> None:
+        self._guard.leave_if_forked()
+        self._wire.send(message)
+
+    def serve(self) -> NoReturn:
+        threading.Thread(target=self._listen, name="mrtree-listener", daemon=True).start()
+        while True:
+            self._reporting_errors(lambda: self._obey(self._inbox.get()()))
+
+    def _listen(self) -> None:
+        def listen() -> None:
+            with suppress(OSError):
+                for is_reply, message in self._wire:
+                    if is_reply:
+                        self._link.answer(message())
+                    else:
+                        self._inbox.put(message)
+                    del message  # it may be large
+            os._exit(1)
+
+        self._reporting_errors(listen)
+
+    def _reporting_errors(self, function: Callable[..., object], *arguments: Any) -> None:
+        try:
+            function(*arguments)
+        except BaseException as error:
+            self._guard.leave_if_forked(error)
+            if isinstance(error, MemoryError):
+                os._exit(12)  # a death like any other, so that the guilty call is found
+            if not isinstance(error, MrtreeError):
+                error = MrtreeError(f"a worker failed; this is a bug in mrtree:\n{traceback.format_exc()}")
+            elif type(error).__module__ != MrtreeError.__module__:
+                error = MrtreeError(str(error))
+            self._wire.send(Fatal(error))
+
+    def _obey(self, message: Any) -> None:
+        match message:
+            case Start():
+                self._start(message)
+            case Begin():
+                self._context = copy_context()
+                self._context.run(self._begin, message)
+            case End():
+                self._end()
+                self._send(Ready())
+            case Stop():
+                self._exit()
+            case Forget(function):
+                if self._call_runner().forget(function):
+                    _flush_files()
+            case StageTask() | FunctionTask() if not self._state:
+                pass  # the job did not load, which has been reported
+            case StageTask() if message.concurrency and self._state:
+                work = partial(self._context.copy().run, self._reporting_errors, self._state.run, message)
+                threading.Thread(target=work, name="mrtree-task", daemon=True).start()
+            case StageTask() | FunctionTask() if self._state:
+                self._context.run(self._state.run, message)
+                self._guard.restore()
+            case _:
+                self._call_runner().run(message)
+
+    def _call_runner(self) -> CallRunner:
+        if not self._calls:
+            from mrtree.worker.calls import CallRunner
+
+            self._calls = CallRunner(self._new_link(), self._guard)
+        return self._calls
+
+    def _start(self, start: Start) -> None:
+        sys.argv[:] = start.argv
+        self._in_pool = start.in_pool
+        if start.in_pool:
+            from mrtree.worker import initializer
+
+            self._guard.enter(start.folder)
+            self._call_runner()
+            initializer.run(start, self._guard)
+        import_early(start.job)
+        self._send(Ready())
+
+    def _begin(self, begin: Begin) -> None:
+        config, guard, run = begin.config, self._guard, self._run
+        guard.write_to(self._prints, self._prints)
+        run.callback(guard.write_to, *self._outputs)
+        guard.enter(config.folder)
+        sys.path[:] = config.path
+        for name, value in config.env.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+        if not self._in_pool:  # a pool's modules keep what its initializer set, as the caller's do
+            _forget_job()
+        _offer_to_children(config.sources, begin.scratch)
+        look_up = None
+        if config.store:
+            run.callback((database := Database(config.store, readonly=True)).close)
+            look_up = database.get_all
+        self._link = self._new_link(look_up)
+        plan = config.spec.load(config.options, config.sources).plan
+        guard.restore()
+        if any(stage.setup for stage in plan.stages) or not self._in_pool:
+            run.callback(_flush_files)
+        # Relative input names would mean nothing in the folder that `setup` changed to.
+        if not config.required_paths:
+            guard.keeps_folder = lambda: self._cursor.slots[PHASE] == SETTING_UP
+            run.callback(setattr, guard, "keeps_folder", lambda: False)
+        self._state = WorkerState(plan, config, self._link, begin.slot, begin.scratch)
+        self._link.take_prints()  # those of the job file's import, which belong to no shard
+        self._send(Ready())
+
+    def _end(self) -> None:
+        if self._state:
+            self._context.run(self._state.close)
+        self._state, self._context, self._link = None, copy_context(), self._new_link()
+        self._run.close()
+
+    def _exit(self) -> NoReturn:
+        """Do what Python does when a script ends, which a forked `multiprocess` child otherwise skips."""
+        try:
+            self._end()
+            if self._calls:
+                self._calls.close()
+            # A thread of ours that is still running is in a call that timed out, and may never end.
+            if not any(it.name.startswith("mrtree-") and not it.daemon for it in threading.enumerate()):
+                threading._shutdown()  # type: ignore[attr-defined]
+            atexit._run_exitfuncs()
+            _flush_files()
+            for namespace in _user_namespaces():
+                for name in reversed(list(namespace)):
+                    if not callable(namespace[name]) and not isinstance(namespace[name], ModuleType):
+                        namespace[name] = None
+            gc.collect()
+            flush_streams()
+        finally:
+            os._exit(0)
 
 
-def _serve(wire: WorkerEnd, inbox: Any, config: WorkerConfig, slot: int, scratch: str) -> None:
-    prints = os.open(f"{scratch}/prints", os.O_RDWR | os.O_APPEND)
-    for fd, stream in (1, sys.stdout), (2, sys.stderr):
-        os.dup2(prints, fd)
-        stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
-    faulthandler.enable(os.open(f"{scratch}/stack", os.O_WRONLY | os.O_APPEND))
-    with open(f"{scratch}/cursor", "r+b") as file:
-        cursor = Cursor(mmap.mmap(file.fileno(), CURSOR_BYTES))
-    os.chdir(config.folder)
-    sys.path[:] = config.path
-    for name, value in config.env.items():
-        os.environ.pop(name, None)
-        os.environ.update({} if value is None else {name: value})
-    look_up = Database(config.store, readonly=True).get_all if config.store else None
-    link = Link(wire.send, cursor, look_up, partial(take_prints, prints))
-    plan = load(config.spec, config.options, config.sources).plan
-    session = WorkerState(plan, config, link, slot, scratch)
-    link.take_prints()  # those of the job file's import, which belong to no shard
-    gc.freeze()
-    orders: SimpleQueue[Task] = SimpleQueue()
+def _user_namespaces() -> list[dict[str, Any]]:
+    """Return the globals of the user's modules and of the functions that were copied to this worker."""
+    found = (it for it in gc.get_objects() if type(it) is dict and "__builtins__" in it)
+    return [it for it in found if it.get("__name__") == "__main__" or is_local(str(it.get("__file__")))]
 
-    def listen() -> None:
-        for message in inbox:
-            if isinstance(message, Reply):
-                link.answer(message)
-            elif isinstance(message, StageTask) and message.concurrency:
-                threading.Thread(target=_guarded, args=(wire, session.run, message), daemon=True).start()
-            else:
-                orders.put(message)
 
-    threading.Thread(target=_guarded, args=(wire, listen), name="mrtree-listener", daemon=True).start()
-    wire.send(Ready())
-    while True:  # in the main thread, where a mapper can use signals
-        _guarded(wire, session.run, orders.get())
+def _flush_files() -> None:
+    """Flush every file that this worker has opened. The collector could close one's layers out of order."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom)}
+    for file in [it for it in objects if type(it) in kinds]:
+        with suppress(Exception):
+            file.flush()
+
+
+def _forget_job() -> None:
+    """Drop the last run's local modules, so that the next run imports its own. Libraries stay imported."""
+    for finder in [it for it in sys.meta_path if isinstance(it, Importer)]:
+        sys.meta_path.remove(finder)
+        for name in finder.sources:
+            sys.modules.pop(name, None)
+        invalidate_caches()
+
+
+def _offer_to_children(sources: ModuleSources, scratch: str) -> None:
+    """Let a spawned child of a mapper import the job file, which has a module name unlike its file name."""
+    for name, (path, source) in sources.items():
+        if name.rpartition(".")[2] not in path.removesuffix(".py").split("/")[-2:]:
+            os.makedirs(folder := f"{scratch}/modules", exist_ok=True)
+            with open(f"{folder}/{name}.py", "w") as file:
+                file.write(f"__file__ = {path!a}\nexec(compile({source!a}, __file__, 'exec'))\n")
+            sys.path.append(folder)

@@ -1,4 +1,4 @@
-"""What `shared` makes goes to one file, which every worker maps: its large buffers are in memory once."""
+"""The file that holds the result of a job's `shared`. Every worker maps it, so arrays are in memory once."""
 
 from __future__ import annotations
 

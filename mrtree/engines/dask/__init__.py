@@ -1,190 +1,231 @@
 """The engine of a Dask cluster.
 
-Each Dask worker gets one Dask task, a `station`, which supervises mrtree's own worker processes there just as
-the local engine does. So a segfault is blamed on its input and no Dask worker dies of it; and a Dask worker
-that does die is only lost machinery.
+Each Dask worker gets one Dask task, a host agent, which supervises mrtree's own worker processes there as the
+local engine does. So a segfault is blamed on its input and kills no Dask worker, and the death of a Dask
+worker is blamed on no input. Agents last for one run; the cluster lasts as long as the engine.
 
-cluster   the client, and who may join         host     the coordinator's end of a station
-station   a Dask worker's end                  depot    the blocks and `shared` files that a station holds
+cluster   the client, and which workers may join     host          the coordinator's end of an agent
+agent     the Dask worker's end                      block_cache   blocks and `shared` files on a host
 """
 
 from __future__ import annotations
 
 import threading
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
-from queue import Empty, Queue
+from queue import Empty, Full, Queue
 from typing import TYPE_CHECKING, Any
 
 from mrtree.engines.dask import agent, cluster
-from mrtree.engines.dask.host import Host, Lost, News
-from mrtree.engines.pool import Hired, Pool
+from mrtree.engines.dask.host import Host, HostLost, HostReport
+from mrtree.engines.placement import AnyTask, Handler, WorkerGroup, WorkerHandle
+from mrtree.engines.process import Report, exit_wait
 from mrtree.errors import MrtreeError
-from mrtree.plan.events import shard_path
 from mrtree.plan.tasks import Death, Merge
 from mrtree.sources.items import StoredItems
 from mrtree.store import addresses
 from mrtree.worker import messages
-from mrtree.worker.messages import Message, Reply, StageTask, Task, WorkerConfig
+from mrtree.worker.messages import Reply, StageTask, WorkerConfig
+from mrtree.worker.wire import CallTask, Start
 
 if TYPE_CHECKING:
-    from mrtree.engines import Handler
     from mrtree.options import Options
     from mrtree.plan.stage import Plan
 
-_ROLL_CALL = 0.3  # seconds
+_LOOK_FOR_HOSTS = 0.3  # seconds
 _MOST_LOSSES = 10
 _REMEMBERED = 200_000  # blocks. One that is forgotten is read from the store
 
+_Events = Queue[Host | HostReport | HostLost | MrtreeError | None]
 
-class RemoteWorker(Hired):
+
+class RemoteWorker(WorkerHandle):
     """A worker process on some host."""
 
     def __init__(self, number: int, host: Host, holders: dict[bytes, str]) -> None:
         super().__init__()
         self.number, self.host, self._holders = number, host, holders
 
-    def give(self, order: Task) -> None:
-        super().give(order)
-        if isinstance(order, StageTask) and order.shared:
-            self.host.share(order.shared)
-        held = {it: self._holders[it] for it in _blocks_read(order) if it in self._holders}
-        self.host.send(agent.Give(self.number, order, held))
+    def send(self, message: object) -> None:
+        if isinstance(message, StageTask | CallTask) and message.shared:
+            self.host.share(message.shared)
+        held = {it: self._holders[it] for it in _blocks_read(message) if it in self._holders}
+        self.host.send(agent.Forward(self.number, message, held))
 
-    def close(self) -> None:
-        self.host.send(agent.Dismiss(self.number))
+    def cancel(self) -> None:
+        self.host.send(agent.CancelWorker(self.number))
+
+    def retire(self) -> None:
+        self.host.send(agent.RetireWorker(self.number))
 
 
-def _blocks_read(order: Task) -> list[bytes]:
-    if not isinstance(order, StageTask):
+def _blocks_read(task: object) -> list[bytes]:
+    if not isinstance(task, StageTask):
         return []
-    stored = order.items.runs if isinstance(order.items, StoredItems) else ()
-    runs = order.task.runs if isinstance(order.task, Merge) else stored
+    stored = task.items.runs if isinstance(task.items, StoredItems) else ()
+    runs = task.task.runs if isinstance(task.task, Merge) else stored
     return [addresses.BLOCK + ref.id for run in runs for ref in run]
 
 
-class DaskEngine(Pool[RemoteWorker]):
-    def __init__(self, options: Options, client: Any = None) -> None:
+class DaskEngine(WorkerGroup[RemoteWorker]):
+    is_local = False
+
+    def __init__(self, options: Options, client: Any, start: Start) -> None:
         super().__init__()
-        self._most, self._memory = options.workers, options.memory
+        self._options, self._first_message = options, start
+        self._most = options.workers
         self._cluster = cluster.Cluster(options, client)
         self._hosts: dict[str, Host] = {}
         self._holders: OrderedDict[bytes, str] = OrderedDict()  # the host that made each block
-        # Bounded, so that a station waits when the store is behind.
-        self._news: Queue[Host | News | Lost | MrtreeError] = Queue(8)
+        self._events: _Events = Queue()
         self._members: set[str] = set()
-        self._losses: Counter[str] = Counter()  # by shard
-        self._closed = threading.Event()
+        self._losses: Counter[tuple[object, ...]] = Counter()  # of Dask workers, by the work that they had
+        self._ended: threading.Event | None = None  # there is one while agents are running
 
     @property
     def size(self) -> int:
-        seats = sum(host.seats for host in self._hosts.values())
-        return min(seats, self._most or seats)
+        slots = sum(host.slots for host in self._hosts.values())
+        return min(slots, self._most or slots)
 
     def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
+        self.end()
         self._most = min(filter(None, (self._most, plan.max_workers)), default=None)
-        self._config, self._scratch = config, scratch
-        for host in self._newcomers():
-            self._admit(host)
-        threading.Thread(target=self._call_the_roll, name="mrtree-roll", daemon=True).start()
+        self._start_agents(config, config.required_paths, scratch)
 
-    def _newcomers(self) -> list[Host]:
-        new = self._cluster.fit_workers(self._members, self._config.required_paths)
-        self._members.update(new)
-        return [Host(self._cluster.client, *it, self._news, self._scratch) for it in new.items()]
+    def begin_calls(self) -> None:
+        if not self._ended:
+            self._start_agents(None, (), "")
+
+    def _start_agents(self, config: WorkerConfig | None, required_paths: Sequence[str], scratch: str) -> None:
+        self._settings = agent.AgentSettings(config, self._first_message, self._options.memory)
+        events: _Events = Queue(8)  # bounded, so that an agent waits when the store is behind
+        members, ended = set[str](), threading.Event()
+        self._events, self._members, self._ended = events, members, ended
+
+        def new_hosts() -> list[Host]:
+            new = self._cluster.fit_workers(members, required_paths)
+            members.update(new)
+            return [Host(self._cluster.client, *it, events, scratch) for it in new.items()]
+
+        def keep_looking() -> None:
+            try:
+                while not ended.wait(_LOOK_FOR_HOSTS):
+                    for host in new_hosts():
+                        events.put(host)
+            except MrtreeError as error:
+                events.put(error)
+
+        for host in new_hosts():
+            self._admit(host)
+        threading.Thread(target=keep_looking, name="mrtree-hosts", daemon=True).start()
 
     def _admit(self, host: Host) -> None:
         self._hosts[host.address] = host
-        host.start(self._config, self._memory)
-
-    def _call_the_roll(self) -> None:
-        try:
-            while not self._closed.wait(_ROLL_CALL):
-                for host in self._newcomers():
-                    self._news.put(host)
-        except MrtreeError as error:
-            self._news.put(error)
+        host.start(self._settings)
 
     def _free_hosts(self) -> list[Host]:
-        """The emptiest first."""
-        free = {host: host.seats for host in self._hosts.values() if host.ready}
-        for seat in self._workers.values():
-            free[seat.host] -= 1
+        """Return the hosts that have a free slot, the emptiest first."""
+        free = {host: host.slots for host in self._hosts.values() if host.ready}
+        for worker in self._workers.values():
+            free[worker.host] -= 1
         return sorted((host for host in free if free[host]), key=lambda host: -free[host])
 
-    def _can_hire(self) -> bool:
+    def _can_add(self) -> bool:
         return len(self._workers) < self.size and bool(self._free_hosts())
 
     def _start(self, number: int, slot: int) -> RemoteWorker:
-        seat = RemoteWorker(number, self._free_hosts()[0], self._holders)
-        seat.slot = slot
-        seat.host.send(agent.Hire(number, slot))
-        return seat
+        worker = RemoteWorker(number, self._free_hosts()[0], self._holders)
+        worker.host.send(agent.StartWorker(number, slot))
+        return worker
 
     def poll(self, handle: Handler, timeout: float) -> None:
         self._cluster.check()
-        received: list[tuple[int, Message]] = []
+        received: list[tuple[int, Report]] = []
         with suppress(Empty):
-            match news := self._news.get(timeout=timeout):
+            match event := self._events.get(timeout=timeout):
                 case MrtreeError():
-                    raise news
+                    raise event
                 case Host():
-                    self._admit(news)
-                case Lost(host):
+                    self._admit(event)
+                case HostLost(host):
                     received = self._lose(host)
-                case News(host, told):
+                case HostReport(host, told):
                     host.ready = True
                     received = [it for number, message in told for it in self._hear(number, message)]
-        self._place_solitary()
-        handle(received)
+        self._deliver(handle, received)
 
-    def _hear(self, number: int, message: Message) -> list[tuple[int, Message]]:
-        if not (seat := self._workers.get(number)):
+    def wake(self) -> None:
+        with suppress(Full):
+            self._events.put_nowait(None)
+
+    def _hear(self, number: int, message: Report) -> list[tuple[int, Report]]:
+        if not (worker := self._workers.get(number)):
             return []
-        seat.note(message)
+        worker.note(message)
         match message:
             case messages.Put(address) if address.startswith(addresses.BLOCK):
-                self._holders[address] = seat.host.address
+                self._holders[address] = worker.host.address
                 if len(self._holders) > _REMEMBERED:
                     self._holders.popitem(last=False)
             case messages.Died(id):
-                del seat.orders[id]
-            case messages.Gone():  # any order that is left never reached it
+                del worker.tasks[id]
+            case messages.Gone():  # any task that is left never reached it
                 del self._workers[number]
-                return [*((number, messages.Died(id, Death(None))) for id in seat.orders), (number, message)]
+                return [*((number, messages.Died(id, Death(None))) for id in worker.tasks), (number, message)]
         return [(number, message)]
 
-    def _lose(self, host: Host) -> list[tuple[int, Message]]:
+    def _lose(self, host: Host) -> list[tuple[int, Report]]:
         del self._hosts[host.address]
         host.stop()
-        self._members.discard(host.address)  # if it is still in the cluster, it gets a new station
+        self._members.discard(host.address)  # if it is still in the cluster, it gets a new agent
         for address in [it for it, holder in self._holders.items() if holder == host.address]:
             del self._holders[address]
-        lost = [number for number, seat in self._workers.items() if seat.host is host]
-        for order in (it for number in lost for it in self._workers[number].orders.values()):
-            if isinstance(order, StageTask):
-                self._losses[shard := shard_path(order.stage, order.task.path)] += 1
-                if self._losses[shard] == _MOST_LOSSES:
-                    raise MrtreeError(
-                        f"{_MOST_LOSSES} Dask workers were lost while on the shard {shard}. "
-                        "If an input takes all of a machine's memory, --memory will name it."
-                    )
+        lost = [number for number, worker in self._workers.items() if worker.host is host]
+        for work in [_work_of(it) for number in lost for it in self._workers[number].tasks.values()]:
+            self._losses[work] += 1
+            if work and self._losses[work] == _MOST_LOSSES:
+                raise MrtreeError(
+                    f"{_MOST_LOSSES} Dask workers were lost while on the same shard. "
+                    "If an input takes all of a machine's memory, --memory will name it."
+                )
         return [it for number in lost for it in self._hear(number, messages.Gone())]
 
     def reply(self, worker: int, reply: Reply) -> None:
-        if seat := self._workers.get(worker):
-            seat.host.send(agent.WorkerReply(worker, reply))
+        if worker in self._workers:
+            self._workers[worker].send(reply)
 
     def positions(self) -> dict[int, int]:
         return {id: at for host in self._hosts.values() for id, at in host.positions.items()}
 
-    def close(self) -> None:
-        if self._closed.is_set():
+    def end(self) -> None:
+        ended, self._ended = self._ended, None
+        if not ended:
             return
-        self._closed.set()
-        for host in self._hosts.values():
-            host.stop()
-        with suppress(Empty):  # so that no thread is left waiting for room
-            while self._news.get_nowait():
-                pass
-        self._cluster.close()
+        ended.set()
+        idle = {worker.host for worker in self._workers.values() if not worker.tasks}
+        hosts, self._hosts, self._most = self._hosts.values(), {}, self._options.workers
+        for record in self._workers, self._solitary, self._holders, self._losses, self._failed_starts:
+            record.clear()
+        try:
+            if idle:
+                self._cluster.call_all(agent.finish, {host.address: host.token for host in idle}, exit_wait())
+        finally:
+            for host in hosts:
+                host.stop()
+            with suppress(Empty):  # so that no thread is left waiting for room
+                while True:
+                    self._events.get_nowait()
+
+    def close(self) -> None:
+        try:
+            self.end()
+        finally:
+            self._cluster.close()
+
+
+def _work_of(task: AnyTask) -> tuple[object, ...]:
+    """Return what identifies a task's work across its retries, if anything does."""
+    if isinstance(task, StageTask):
+        return task.stage, task.task.path
+    return (task.function, task.items.size) if isinstance(task, CallTask) else ()

@@ -1,6 +1,6 @@
-"""What a station keeps on its own disk: the blocks that its workers made, and `shared` files.
+"""Keeps on a host's own disk the blocks that its workers made, and `shared` files.
 
-A merge reads a block here, or from the station that made it. Only if that fails does it ask the store.
+A merge reads a block here, or from the host that made it. Only if that fails does it ask the store.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-_PART = 8 << 20
-_ROOM = 4 << 30
+_CHUNK = 8 << 20
+_MOST_BYTES = 4 << 30
 
 
 class FileChunk(NamedTuple):
-    """Of a `shared` file on its way."""
+    """A part of a `shared` file that is being sent to or from a host."""
 
     name: str
     offset: int
@@ -28,14 +28,14 @@ class FileChunk(NamedTuple):
             file.write(self.data)
 
 
-def parts_of(path: str) -> Iterator[FileChunk]:
+def chunks_of(path: str) -> Iterator[FileChunk]:
     with open(path, "rb") as file:
-        while data := file.read(_PART):
+        while data := file.read(_CHUNK):
             yield FileChunk(os.path.basename(path), file.tell() - len(data), data)
 
 
 class BlockCache:
-    """The oldest blocks make way. Nothing here is needed, so a full disk is no error."""
+    """A disk cache of blocks that evicts the oldest. Failed writes are ignored."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -53,7 +53,7 @@ class BlockCache:
                 file.write(data)
             self._sizes[address] = len(data)
             self._used += len(data)
-            while self._used > _ROOM:
+            while self._used > _MOST_BYTES:
                 oldest, size = self._sizes.popitem(last=False)
                 self._used -= size
                 os.unlink(self._path(oldest))

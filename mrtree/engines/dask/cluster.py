@@ -16,12 +16,12 @@ from mrtree.errors import MrtreeError
 from mrtree.options import Options
 from mrtree.text import printable
 
-_PATIENCE = 5  # seconds for a scheduler to answer
+_CONNECT_TIMEOUT = 5  # seconds for a scheduler to answer
 _LOOPBACK = "127.0.0.1"
 
 
 class Cluster:
-    """A `client` that is given stays open."""
+    """A connection to a Dask cluster, or a cluster of our own. A `client` that is given stays open."""
 
     def __init__(self, options: Options, client: Any = None) -> None:
         self._own = ExitStack()
@@ -53,10 +53,10 @@ class Cluster:
                 )
             )
         try:
-            client = _within(_PATIENCE + 1, lambda: Client(target, timeout=_PATIENCE, set_as_default=False))
+            client = _within(_CONNECT_TIMEOUT + 1, lambda: Client(target, timeout=_CONNECT_TIMEOUT, set_as_default=False))
         except Exception as error:
             self.close()
-            why = str(error.__cause__ or error).rpartition(">: ")[2] or f"no answer in {_PATIENCE}s"
+            why = str(error.__cause__ or error).rpartition(">: ")[2] or f"no answer in {_CONNECT_TIMEOUT}s"
             raise MrtreeError(printable(f"cannot reach a Dask scheduler at {target}: {why}")) from None
         self._own.callback(client.close, timeout=1)
         return client
@@ -69,7 +69,7 @@ class Cluster:
         return MrtreeError(f"lost the Dask scheduler at {self._address}")
 
     def fit_workers(self, known: Collection[str], required_paths: Sequence[str]) -> dict[str, int]:
-        """The threads of each worker that is new. Raises if one could not do the job."""
+        """Return the number of threads of each new Dask worker. Raises if one could not do the job."""
 
         def look(paths: Sequence[str]) -> tuple[Any, ...]:  # nested, so it is sent whole, and needs no mrtree
             import importlib.util
@@ -99,22 +99,28 @@ class Cluster:
         return new
 
     def _pythons(self) -> dict[str, tuple[int, ...]]:
-        """Dask's own report, since a function sent from one version of Python may not load in another."""
+        """Return each worker's Python version from Dask, since a function of ours may not load in another."""
         workers = self.client.get_versions()["workers"].items()
         return {at: tuple(map(int, it["packages"]["python"].split(".")[:2])) for at, it in workers}
+
+    def call_all(self, function: Callable[..., Any], tokens: dict[str, str], seconds: float) -> None:
+        """Call `function(tokens)` on each Dask worker in `tokens`, for as many as answer in `seconds`."""
+        if self.client.status == "running":
+            with suppress(Exception):
+                _within(seconds, lambda: self.client.run(function, tokens, workers=list(tokens), on_error="ignore"))
 
     def close(self) -> None:
         with suppress(Exception):
             self._own.close()
 
 
-def _within(seconds: float, connect: Callable[[], Any]) -> Any:
-    """Dask's own time-out does not cover its handshake, which hangs on a port that says nothing."""
+def _within(seconds: float, call: Callable[[], Any]) -> Any:
+    """Return `call()`, or raise after `seconds`. Dask's own time-out does not cover a silent port."""
     outcome: Future[Any] = Future()
 
     def attempt() -> None:
         try:
-            outcome.set_result(connect())
+            outcome.set_result(call())
         except Exception as error:
             outcome.set_exception(error)
 

@@ -1,7 +1,7 @@
-"""The coordinator's end of one station: a thread that sends to it, and a thread that listens.
+"""The coordinator's end of one host agent: a thread that sends to it, and a thread that listens.
 
 Both go through `Client.run`, and so by way of the scheduler: a worker need not be reachable from here. If
-either fails, a message may be lost, so the whole station is given up.
+either fails, a message may be lost, so the whole agent is given up.
 """
 
 from __future__ import annotations
@@ -15,40 +15,36 @@ from queue import Queue, SimpleQueue
 from typing import Any, NamedTuple
 
 from mrtree.engines.dask import agent, block_cache
+from mrtree.engines.process import Report
 from mrtree.errors import MrtreeError
-from mrtree.worker.messages import Message, WorkerConfig
 
 
-class News(NamedTuple):
+class HostReport(NamedTuple):
+    """What a host's workers have said, each message with its worker's number."""
+
     host: Host
-    messages: list[tuple[int, Message]]
+    messages: list[tuple[int, Report]]
 
 
-class Lost(NamedTuple):
+class HostLost(NamedTuple):
     host: Host
 
 
 class Host:
-    def __init__(self, client: Any, address: str, seats: int, news: Queue[Any], scratch: str) -> None:
-        self._client, self.address, self.seats, self._news, self._scratch = (
-            client,
-            address,
-            seats,
-            news,
-            scratch,
-        )
+    def __init__(self, client: Any, address: str, slots: int, events: Queue[Any], scratch: str) -> None:
+        self._client, self._events, self._scratch = client, events, scratch
+        self.address, self.slots = address, slots
         self.ready = False
         self.positions: dict[int, int] = {}
-        self._token = f"mrtree-{os.urandom(8).hex()}"
+        self.token = f"mrtree-{os.urandom(8).hex()}"
         self._outbox: SimpleQueue[agent.Instruction | str | None] = SimpleQueue()  # a str is a file to share
         self._shared: set[str] = set()
         self._stopped = False
-        self._unsound = False
+        self._send_failed = False
 
-    def start(self, config: WorkerConfig, memory: int | None) -> None:
-        setting = pickle.dumps((config, memory))
+    def start(self, settings: agent.AgentSettings) -> None:
         self._task = self._client.submit(
-            agent.serve, [self._token], setting, key=self._token, workers=[self.address]
+            agent.serve, [self.token], pickle.dumps(settings), key=self.token, workers=[self.address]
         )
         for work in self._send_all, self._listen:
             threading.Thread(target=work, name="mrtree-host", daemon=True).start()
@@ -62,13 +58,13 @@ class Host:
             self._outbox.put(path)
 
     def stop(self) -> None:
-        """A station ends when its task is no longer wanted, as it does if this process is killed."""
+        """End the agent by letting go of its Dask task, which also happens if this process is killed."""
         self._stopped = True
         self._outbox.put(None)
         self._task.release()
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self._client.run(function, self._token, *arguments, workers=[self.address])[self.address]
+        return self._client.run(function, self.token, *arguments, workers=[self.address])[self.address]
 
     def _send_all(self) -> None:
         try:
@@ -76,13 +72,13 @@ class Host:
                 for batch in self._batches():
                     self._call(agent.push, pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
         except Exception:
-            self._unsound = True
+            self._send_failed = True
 
     def _batches(self) -> Iterator[Sequence[agent.Instruction]]:
         batch: list[agent.Instruction] = []
         for entry in iter(self._outbox.get, None):
             if isinstance(entry, str):
-                yield from ([part] for part in block_cache.parts_of(entry))
+                yield from ([chunk] for chunk in block_cache.chunks_of(entry))
             else:
                 batch.append(entry)
             if self._outbox.empty() or len(batch) > 64:
@@ -92,16 +88,16 @@ class Host:
     def _listen(self) -> None:
         told = False
         with suppress(Exception):
-            while not (self._stopped or self._unsound or self._task.done()):
+            while not (self._stopped or self._send_failed or self._task.done()):
                 if (answer := self._call(agent.pull)) is not None:
                     self.positions, messages = answer[0], list(self._unpacked(answer[1]))
                     if (messages or not told) and not self._stopped:
-                        self._news.put(News(self, messages))
+                        self._events.put(HostReport(self, messages))
                     told = True
         if not self._stopped:
-            self._news.put(self._ending())
+            self._events.put(self._ending())
 
-    def _unpacked(self, frames: list[bytes]) -> Iterator[tuple[int, Message]]:
+    def _unpacked(self, frames: list[bytes]) -> Iterator[tuple[int, Report]]:
         for number, message in map(pickle.loads, frames):
             if isinstance(message, block_cache.FileChunk):
                 message.write_in(self._scratch)
@@ -109,8 +105,8 @@ class Host:
             else:
                 yield number, message
 
-    def _ending(self) -> Lost | MrtreeError:
+    def _ending(self) -> HostLost | MrtreeError:
         with suppress(Exception):
             if self._task.status == "error" and isinstance(error := self._task.exception(1), MrtreeError):
                 return MrtreeError(f"the Dask worker {self.address} {error}")
-        return Lost(self)
+        return HostLost(self)

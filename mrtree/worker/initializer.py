@@ -1,0 +1,154 @@
+"""A pool's initializer, and how the functions of later calls see what it set up.
+
+A function of the caller's script is copied to a worker with the globals that it uses, so each call sees their
+current values. But an initializer exists to set globals in the worker. So a global or a class that the
+initializer uses keeps its value in the worker, unless the caller has changed it since the pool was made.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from mrtree.blocks import portable
+from mrtree.errors import MrtreeError
+from mrtree.worker.errors import blame
+from mrtree.worker.guard import Guard
+from mrtree.worker.wire import Start
+
+_Global = tuple[int, str]  # the id of a module's globals in the caller, and a name
+
+
+class _Copies(NamedTuple):
+    """What a pickle copies by value."""
+
+    namespaces: dict[int, dict[str, Any]]
+    functions: dict[int, FunctionType]  # by their ids in the caller
+
+
+class _Initialized(NamedTuple):
+    """What the initializer left in this worker."""
+
+    copies: _Copies
+    classes: Mapping[portable.ClassName, type]
+
+
+_initialized: ContextVar[_Initialized] = ContextVar("mrtree initializer")
+
+
+class _Pickler(portable.Pickler):
+    """Records the functions that it copies, and the globals that they use."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.copies = _Copies({}, {})
+        self.globals: dict[_Global, Any] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, FunctionType) and reduced is not NotImplemented and len(reduced) == 6:
+            _, (_, namespace, *_), (_, slots), *_ = reduced
+            self.copies.namespaces[module := id(obj.__globals__)] = namespace
+            self.copies.functions[id(obj)] = obj
+            self.globals.update({(module, name): value for name, value in slots["__globals__"].items()})
+        return reduced
+
+
+def _dump(value: Any) -> tuple[bytes, _Pickler]:
+    pickler = _Pickler(file := io.BytesIO())
+    with portable.copying_unfinished_modules():
+        pickler.dump(value)
+        pickler.dump(pickler.copies)
+    return file.getvalue(), pickler
+
+
+class Initializer:
+    """The caller's side: the pickled initializer, and a hash of each global and class that it uses."""
+
+    def __init__(self, function: Callable[..., object] | None, arguments: Iterable[Any] = ()) -> None:
+        self._call = function and partial(function, *arguments)
+        self.payload, pickler = _dump(self._call)
+        self.modules = tuple(pickler.modules)
+        self._functions = pickler.copies.functions  # kept, so that their ids stay theirs
+        self._globals = {name: portable.version(value) for name, value in pickler.globals.items()}
+        self._classes = {name: portable.version(cls) for name, cls in pickler.classes.items()}
+        self.version = portable.version(self._call) if function else b""
+        if not function:
+            self.payload = b""
+
+    def dumps(self, value: Any) -> tuple[bytes, tuple[str, ...]]:
+        """Pickle `value` for this pool's workers, like `portable.dumps`."""
+        body, pickler = _dump(value)
+        kept = [
+            name
+            for name, now in pickler.globals.items()
+            if name in self._globals and portable.version(now) == self._globals[name]
+        ]
+        changed = [
+            name
+            for name, cls in pickler.classes.items()
+            if name in self._classes and portable.version(cls) != self._classes[name]
+        ]
+        return pickle.dumps(_Loads(body, kept, changed)), tuple(sorted({*pickler.modules, *self.modules}))
+
+
+class _Loads(NamedTuple):
+    """Unpickles as the result of `_load`."""
+
+    body: bytes
+    kept: list[_Global]
+    changed: list[portable.ClassName]
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _load, tuple(self)
+
+
+def _load(body: bytes, kept: list[_Global], changed: list[portable.ClassName]) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(body))
+    if not (before := _initialized.get(None)):  # this is the caller
+        return unpickler.load()
+    portable.use_classes({name: cls for name, cls in before.classes.items() if name not in changed})
+    value, copies = unpickler.load(), unpickler.load()
+    for module, namespace in copies.namespaces.items():
+        for name, initial in before.copies.namespaces.get(module, {}).items():
+            if name not in namespace or ((module, name) in kept and not _is_copy(namespace[name], copies)):
+                namespace[name] = initial
+    for id, function in copies.functions.items():  # as in `def init(x): work.x = x`
+        if id in before.copies.functions:
+            vars(function).update(vars(before.copies.functions[id]))
+    return value
+
+
+def _is_copy(value: Any, copies: _Copies) -> bool:
+    return isinstance(value, FunctionType) and value in copies.functions.values()
+
+
+def run(start: Start, guard: Guard) -> None:
+    """Prepare a new worker of a pool, and call the initializer in it. Its change of folder lasts."""
+    sys.path[:] = start.path
+    if start.authkey:
+        import multiprocessing
+
+        multiprocessing.current_process().authkey = start.authkey
+    classes: dict[portable.ClassName, type] = {}
+    portable.use_classes(classes)
+    copies = _Copies({}, {})
+    if start.initializer:
+        guard.keeps_folder = lambda: True
+        try:
+            unpickler = pickle.Unpickler(io.BytesIO(start.initializer))
+            call, copies = unpickler.load(), unpickler.load()
+            call()
+        except BaseException as error:
+            cause = blame(error)
+            raise MrtreeError(f"the initializer failed: {cause.error}\n{cause.detail}".rstrip()) from None
+        finally:
+            guard.keeps_folder = lambda: False
+            guard.restore()
+    _initialized.set(_Initialized(copies, classes))
