@@ -17,7 +17,7 @@ def _read(path: str) -> str:
 
 
 def _quotas(mount: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> list[int]:
-    """Return the CPU quotas of this process's cgroup and of each one above it, for cgroup versions 1 and 2."""
+    """Return the CPU quotas of this process's cgroup and of those above it, in versions 1 and 2."""
     limits = []
     for line in _read(membership).splitlines():
         _, controllers, path = line.split(":", 2)

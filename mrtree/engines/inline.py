@@ -8,11 +8,11 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING
 
 from mrtree.errors import UsageError
-from mrtree.worker.wire import CallTask
 from mrtree.worker.guard import Guard, current_guard
 from mrtree.worker.link import Cursor, Link
 from mrtree.worker.messages import Message, Reply, WorkerConfig
 from mrtree.worker.state import WorkerState
+from mrtree.worker.wire import CallTask
 
 if TYPE_CHECKING:
     from mrtree.engines.placement import AnyTask, Handler

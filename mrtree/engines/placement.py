@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -10,12 +9,10 @@ from dataclasses import replace
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
-from mrtree.errors import MrtreeError, UsageError
-from mrtree.options import Options
+from mrtree.errors import MrtreeError
 from mrtree.worker import messages
-from mrtree.worker.wire import CallTask
 from mrtree.worker.messages import FunctionTask, Message, StageTask, Task
-from mrtree.worker.wire import Forget
+from mrtree.worker.wire import CallTask, Forget
 
 AnyTask = Task | CallTask
 # Each message comes with its worker's number, which no later worker gets.

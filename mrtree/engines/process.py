@@ -21,10 +21,9 @@ from mrtree.engines.placement import AnyTask, StartFailed, WorkerHandle
 from mrtree.errors import UsageError
 from mrtree.plan.tasks import Cause, Death, Map
 from mrtree.worker import link, messages
-from mrtree.worker.wire import CallTask
 from mrtree.worker.errors import ended_with, timed_out, users_stack
 from mrtree.worker.messages import Message, StageTask, WorkerConfig
-from mrtree.worker.wire import CLOCK, STATUS, Begin, End, Start, Stop, SupervisorEnd
+from mrtree.worker.wire import CLOCK, STATUS, Begin, CallTask, End, Start, Stop, SupervisorEnd
 
 _CHECK = 0.02  # seconds between checks of a worker's limits
 _LONGEST_TICK = 0.25  # seconds. A longer gap between two checks means that the job was stopped
@@ -53,11 +52,11 @@ class Bell:
 
 def _nameless_file() -> IO[bytes]:
     try:
-        return tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        return tempfile.TemporaryFile(buffering=0)
     except OSError:  # as in a container with no writable temporary folder
         if sys.platform != "linux":
             raise
-        return open(os.memfd_create("mrtree"), "r+b", buffering=0)  # noqa: SIM115
+        return open(os.memfd_create("mrtree"), "r+b", buffering=0)
 
 
 class WorkerProcess(WorkerHandle):

@@ -56,7 +56,7 @@ class _Function:
 
 
 class CallRunner:
-    """A worker's loaded functions, and the running of their tasks. A task's value is `Returned` or an error."""
+    """Holds a worker's loaded functions and runs their tasks. A task's value is `Returned` or an error."""
 
     def __init__(self, link: Link, guard: Guard) -> None:
         self._link, self._guard = link, guard
@@ -156,7 +156,7 @@ class CallRunner:
         failed: dict[int, FailedCall] = {}
         disturbed, due = self._guard.disturbed, clock() + _LONGEST_TASK
         slots[PHASE] = CALLING
-        for slots[OFFSET], item in enumerate(items):  # noqa: B020
+        for slots[OFFSET], item in enumerate(items):
             try:
                 values.append(call(item))
             except BaseException as error:
@@ -187,7 +187,9 @@ class CallRunner:
                     if function.is_async:
                         value = await function.call(item)
                     else:
-                        value, error = await loop.loop.run_in_executor(loop.threads, copy_context().run, in_thread)
+                        value, error = await loop.loop.run_in_executor(
+                            loop.threads, copy_context().run, in_thread
+                        )
                         failed = {0: _failure(error)} if error else {}
             except BaseException as error:
                 failed = {0: FailedCall(timed_out(task.timeout or 0)) if timer.expired() else _failure(error)}

@@ -56,6 +56,8 @@ def explain(error: BaseException, detailed: bool = True) -> Cause:
 
 
 def _is_users(path: str) -> bool:
+    if path.startswith("mrtree/") and path.endswith((".pyx", ".pxi")):  # Cython's frames have relative paths
+        return False
     return not is_own(path) and not any(
         part in path for part in ("importlib", "/concurrent/futures/", "/asyncio/")
     )

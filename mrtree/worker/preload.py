@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
+from types import MappingProxyType
 
 from mrtree.deps.modules import is_local
 from mrtree.plan.stage import JobSpec
+
+_MODEL_JOBS = MappingProxyType({"summarize": "mrtree.llm.summary", "extract": "mrtree.llm.extraction"})
 
 
 def import_loader() -> None:
@@ -26,8 +29,12 @@ def import_early(job: str) -> None:
 
 
 def _modules(job: str) -> Iterator[str]:
-    if job.isidentifier():
+    if job.lower().endswith((".yaml", ".yml")):
+        yield from ("mrtree.llm.pipeline.compiler", "httpx2")
+    elif job.isidentifier():
         yield f"mrtree.jobs.{job}"
+        if job in _MODEL_JOBS:
+            yield from (_MODEL_JOBS[job], "httpx2")
     elif ".py" in job:
         yield from _opening_imports(job[: job.rindex(".py") + 3])
 

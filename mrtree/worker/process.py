@@ -77,7 +77,9 @@ def _die_with_server(lifeline: int) -> None:
 
 
 class _Worker:
-    def __init__(self, connection: socket.socket, cursor: Cursor, prints: int, outputs: Iterable[int]) -> None:
+    def __init__(
+        self, connection: socket.socket, cursor: Cursor, prints: int, outputs: Iterable[int]
+    ) -> None:
         self._wire, self._cursor, self._prints = WorkerEnd(connection), cursor, prints
         self._outputs = tuple(outputs)
         slots = cursor.slots
@@ -244,7 +246,11 @@ def _user_namespaces() -> list[dict[str, Any]]:
 def _flush_files() -> None:
     """Flush every file that this worker has opened. The collector could close one's layers out of order."""
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom)}
+    kinds = {
+        kind
+        for kind in set(map(type, objects))
+        if issubclass(kind, io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom)
+    }
     for file in [it for it in objects if type(it) in kinds]:
         with suppress(Exception):
             file.flush()

@@ -228,7 +228,9 @@ class SupervisorEnd:
                 if body + size > len(view):
                     break
                 if count:
-                    buffers = [bytearray(it) for it in struct.unpack_from(f"<{count}Q", view, body - 8 * count)]
+                    buffers = [
+                        bytearray(it) for it in struct.unpack_from(f"<{count}Q", view, body - 8 * count)
+                    ]
                     self._unfilled += map(memoryview, buffers)
                     self._arriving = partial(pickle.loads, bytes(view[body : body + size]), buffers=buffers)
                 else:

@@ -115,7 +115,9 @@ async def finish(tokens: Mapping[str, str], dask_worker: Any) -> None:
 
 
 def _lend(dask_worker: Any, address: bytes) -> bytes | None:
-    return next(filter(None, (agent.blocks.get(address) for agent in list(_agents(dask_worker).values()))), None)
+    return next(
+        filter(None, (agent.blocks.get(address) for agent in list(_agents(dask_worker).values()))), None
+    )
 
 
 class HostAgent:

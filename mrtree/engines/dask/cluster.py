@@ -53,7 +53,9 @@ class Cluster:
                 )
             )
         try:
-            client = _within(_CONNECT_TIMEOUT + 1, lambda: Client(target, timeout=_CONNECT_TIMEOUT, set_as_default=False))
+            client = _within(
+                _CONNECT_TIMEOUT + 1, lambda: Client(target, timeout=_CONNECT_TIMEOUT, set_as_default=False)
+            )
         except Exception as error:
             self.close()
             why = str(error.__cause__ or error).rpartition(">: ")[2] or f"no answer in {_CONNECT_TIMEOUT}s"
@@ -107,7 +109,10 @@ class Cluster:
         """Call `function(tokens)` on each Dask worker in `tokens`, for as many as answer in `seconds`."""
         if self.client.status == "running":
             with suppress(Exception):
-                _within(seconds, lambda: self.client.run(function, tokens, workers=list(tokens), on_error="ignore"))
+                _within(
+                    seconds,
+                    lambda: self.client.run(function, tokens, workers=list(tokens), on_error="ignore"),
+                )
 
     def close(self) -> None:
         with suppress(Exception):
