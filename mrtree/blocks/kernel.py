@@ -23,7 +23,7 @@ def compiled(name: str) -> Any:
 
 def describe() -> str:
     """Return the line of `--version` that says which kernel is in use."""
-    if compiled("mrtree.blocks._table"):
+    if compiled("mrtree.blocks._kernel"):
         return "kernel: compiled"
     why = "MRTREE_PURE is set" if _pure_is_asked_for() else "installed without a C compiler"
     return f"kernel: pure Python ({why})"
