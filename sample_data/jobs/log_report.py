@@ -1,26 +1,37 @@
-"""Hits and response times by page and status. Dirty lines are skipped and listed, up to 1% of all.
+"""Hits, bytes, visitors and response times by page and status. Up to 1% of the lines may be dirty.
 
 mrtree run sample_data/jobs/log_report.py sample_data/logs -o report.csv
+
+The mapper never asks for its file's name, so a log that was rotated or compressed is not mapped again.
 """
 
 import re
 
 from mrtree import Job, reducers
 
-REQUEST = re.compile(r'"[A-Z]+ (?P<page>[^ ?]+)\S* HTTP/[\d.]+" (?P<status>\d+) \d+ (?P<seconds>[\d.]+)$')
+REQUEST = re.compile(r'(\S+) .*"[A-Z]+ ([^ ?]+)\S* HTTP/[\d.]+" (\d+) (\d+|-) ([\d.]+)$')
 
 
-def response_time(line):
-    request = REQUEST.search(line)
+def parse(line):
+    request = REQUEST.match(line)
     if not request:
         raise ValueError("not a request")
-    yield (request["page"], int(request["status"])), float(request["seconds"])
+    address, page, status, size, seconds = request.groups()
+    fields = {"address": address, "size": None if size == "-" else int(size), "seconds": float(seconds)}
+    yield (page, int(status)), fields
 
 
 job = Job(
-    mapper=response_time,
+    mapper=parse,
     each="line",
-    reducer=reducers.fields(hits=reducers.count, median=reducers.median, slowest=reducers.max),
+    reducer=reducers.agg(
+        hits=reducers.count,
+        sent=("size", reducers.sum),
+        visitors=("address", reducers.approx_distinct),
+        median=("seconds", reducers.median),  # exact, so it keeps every value; drop it for very large logs
+        p95=("seconds", reducers.approx_quantiles(0.95)),
+        slowest=("seconds", reducers.max),
+    ),
     key_names=("page", "status"),
     tolerate="1%",
 )
