@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import median
 
+import numpy
 import pytest
 
 CHECKOUT = Path(__file__).parents[1]
@@ -92,6 +93,13 @@ def test_log_report(mrtree, tmp_path):
     assert [float(row["median"]) for row in report] == pytest.approx(
         [median(times[key]) for key in sorted(times)]
     )
+    sent = Counter()
+    for page, status, size, _ in requests():
+        sent[page, status] += size
+    assert [int(row["sent"]) for row in report] == [sent[key] for key in sorted(times)]
+    p95 = [numpy.quantile(times[key], 0.95) for key in sorted(times)]
+    assert [float(row["p95"]) for row in report] == pytest.approx(p95, rel=0.01)
+    assert all(1 <= int(row["visitors"]) <= int(row["hits"]) for row in report)
     failures = json.loads(mrtree("status", "logs", "--json"))["failures"]
     assert sorted(failure["line"] for failure in failures) == [58, 119, 204]
 
