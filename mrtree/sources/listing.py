@@ -15,6 +15,7 @@ from mrtree.sources import manifest_files, stamps, urls
 from mrtree.sources.compression import STDIN
 from mrtree.sources.folders import BOOKKEEPING, Filters, Walker, is_glob
 from mrtree.sources.inputs import Input, Sources, current
+from mrtree.sources.manifest_files import ReadRows
 from mrtree.sources.repeats import SeenFiles, by_folder
 from mrtree.sources.source import Page, cause, pack
 from mrtree.sources.stamps import Stamp
@@ -40,7 +41,8 @@ class Listing:
 
     With `values`, the inputs are the arguments and the manifest's lines themselves. `never` holds the
     absolute paths or URLs of files and folders that are not inputs, however they are reached. A manifest
-    that can be read only once, such as stdin, is copied to the file `spool`.
+    that can be read only once, such as stdin, is copied to the file `spool`. `read_rows` reads a manifest
+    that is a table or JSON.
     """
 
     def __init__(
@@ -51,7 +53,7 @@ class Listing:
         values: bool,
         never: Sequence[str],
         spool: str,
-        read_rows: Any = None,
+        read_rows: ReadRows,
     ) -> None:
         if options.manifest == STDIN and STDIN in arguments:
             raise UsageError("stdin cannot be both the manifest and an input")
@@ -127,7 +129,7 @@ class Listing:
 class _Finder:
     """Finds the files, objects and members that each argument names, and drops repeats among them."""
 
-    def __init__(self, options: Options, never: Sequence[str], sources: Sources, read_rows: Any) -> None:
+    def __init__(self, options: Options, never: Sequence[str], sources: Sources, read_rows: ReadRows) -> None:
         self.seen = SeenFiles(never)
         self.filtered = 0
         self._options, self._sources, self._read_rows = options, sources, read_rows
@@ -160,7 +162,7 @@ class _Finder:
             return by_folder(chain.from_iterable(self._walker.expand(matches)))
         if kind == "manifest":
             manifest = _manifest_input(origin, self._sources)
-            paths = manifest_files.paths(manifest, options.null, options.root)
+            paths = manifest_files.paths(manifest, options.null, options.root, self._read_rows)
             return by_folder(self._early_filters.listed(paths))
         if not any(self._early_filters.listed([path])):
             self.filtered += 1

@@ -27,11 +27,15 @@ class Manifest:
 def list_inputs(arguments: Sequence[str], options: Options, *, each: str, never: Sequence[str]) -> Manifest:
     import tempfile
 
+    from mrtree.formats.manifests import rows
+
     names: list[str] = []
     roots: list[tuple[int, str]] = []
     with tempfile.TemporaryDirectory() as folder:
         spool = os.path.join(folder, "manifest")
-        listing = Listing(arguments, options, values=each == "value", never=never, spool=spool)
+        listing = Listing(
+            arguments, options, values=each == "value", never=never, spool=spool, read_rows=rows
+        )
         for page in listing.pages():
             if not roots or roots[-1][1] != page.root:
                 roots.append((len(names), page.root))

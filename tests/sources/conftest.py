@@ -4,6 +4,7 @@ import os
 import pytest
 from support.s3 import Server
 
+from mrtree.formats import manifests
 from mrtree.options import Options
 from mrtree.sources import inputs
 from mrtree.sources.file import file_of
@@ -46,7 +47,14 @@ def listed(tmp_path, monkeypatch, sources):
     monkeypatch.chdir(tmp_path)
 
     def list_files(*arguments, never=(), **options):
-        listing = Listing(arguments, Options.parse(options), values=False, never=never, spool=".spool")
+        listing = Listing(
+            arguments,
+            Options.parse(options),
+            values=False,
+            never=never,
+            spool=".spool",
+            read_rows=manifests.rows,
+        )
         found = {}
         for names, _, packed, errors in listing.pages(sources):
             stamps = inputs.stat(names, None, sources) if packed is None else Stamps(packed, errors)

@@ -1,11 +1,14 @@
 import gzip
 import os
+import pickle
+import threading
 
 import pytest
 
 from mrtree.errors import MrtreeError
+from mrtree.formats import manifests
 from mrtree.options import Options
-from mrtree.sources.manifest import list_inputs
+from mrtree.sources.listing import Listing
 
 ALL = ["d/a.txt", "d/b.md", "d/sub/c.txt", "d/z.txt"]
 
@@ -18,7 +21,17 @@ def folder(save, tmp_path, monkeypatch):
 
 
 def listing(*arguments, each="file", never=(), **options):
-    return list_inputs(arguments, Options.parse(options), each=each, never=[*map(os.path.abspath, never)])
+    """A finished listing, with its `names`, its `roots` as (first index, root), and its `page_sizes`."""
+    how = {"values": each == "value", "never": [*map(os.path.abspath, never)], "spool": ".spool"}
+    made = Listing(arguments, Options.parse(options), read_rows=manifests.rows, **how)
+    made = pickle.loads(pickle.dumps(made))
+    made.names, made.roots, made.page_sizes = [], [], []
+    for page in made.pages():
+        if not made.roots or made.roots[-1][1] != page.root:
+            made.roots.append((len(made.names), page.root))
+        made.names += page.names
+        made.page_sizes.append(len(page.names))
+    return made
 
 
 def names(*arguments, **options):
@@ -158,3 +171,36 @@ def test_paths_found_in_both_places_need_a_root(save):
 def test_values_are_the_lines_themselves(save):
     save("m", "\ufeffhttp://a/?q=1,2\r\n\r\npath\r\n7\r\n")
     assert names("7", manifest="m", each="value") == ["7", "http://a/?q=1,2", "path"]
+
+
+def test_a_long_list_comes_in_growing_pages_without_its_repeats(save):
+    paths = [f"d/{number:05}" for number in range(3000)]
+    save("m", "\n".join([*paths, "./d/00007", *paths[::-1]]))
+    made = listing(manifest="m")
+    assert (made.names, made.page_sizes) == (paths, [256, 512, 1024, 1208])
+
+
+def test_a_manifest_may_be_a_pipe(tmp_path):
+    os.mkfifo("pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_text, args=["d/a.txt\n"]).start()
+    assert names(manifest="pipe") == ALL[:1]
+
+
+@pytest.mark.parametrize("arguments", [["d"], ["d/*"], ["d/z.txt"], ["*/z.txt"], ["link"], ["e"]])
+def test_an_excluded_file_that_would_have_been_an_input_is_reported(arguments):
+    os.symlink("d/z.txt", "link")
+    os.mkdir("e")
+    os.symlink("../d/z.txt", "e/link")
+    how = {"never": ["d/z.txt", "d/absent"], "allow_empty": True}
+    assert listing(*arguments, **how).met == [os.path.abspath("d/z.txt")]
+    assert listing(*arguments, include="*.md", **how).met == []
+
+
+def test_what_spark_keeps_beside_parquet_files_is_hidden(save):
+    parts = ["t/year=2024/month=1/part-0.parquet", "t/year=2025/month=1/part-0.parquet"]
+    for name in *parts, "t/_SUCCESS", "t/_temporary/0/part-1.parquet", "t/year=2025/month=1/_metadata":
+        save(name)
+    assert names("t") == names("t/*") == names("t/**/*.parquet") == parts
+    assert (listing("t").hidden, len(names("t", hidden=True))) == (3, 5)
+    save("d/_SUCCESS")
+    assert names("d") == ["d/_SUCCESS", *ALL]
