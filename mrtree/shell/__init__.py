@@ -95,7 +95,7 @@ def _plan(settings: Mapping[str, str], options: Options, commands: _Commands) ->
     if reducer := streaming.built_in(settings.get("reduce", "")):
         if "combine" in settings:
             raise UsageError(f"--reduce {settings['reduce']} combines by itself; leave --combine out")
-        numbers = streaming.takes_numbers(reducer)
+        numbers = streaming.takes_numbers(settings["reduce"])
         stage = replace(
             stage,
             function=lambda item: streaming.decoded(mapper.output(item), numbers),

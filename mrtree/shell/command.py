@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain
@@ -71,7 +71,7 @@ class Command:
     def _start(
         self, has_stdin: bool, variables: Mapping[str, str], files: Sequence[str]
     ) -> subprocess.Popen[bytes]:
-        start = partial(
+        start: Callable[..., subprocess.Popen[bytes]] = partial(  # type: ignore[assignment]
             subprocess.Popen,
             bufsize=0,
             stdin=subprocess.PIPE if has_stdin else subprocess.DEVNULL,

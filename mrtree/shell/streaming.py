@@ -16,31 +16,45 @@ from mrtree.reducers import Reducer
 from mrtree.shell.command import Command, in_parts
 from mrtree.sources.file import Chunk, File
 from mrtree.sources.urls import is_url
-from mrtree.text import brief_repr
+from mrtree.text import brief_repr, printable
 from mrtree.worker import context
 
 Pair = tuple[bytes, bytes]
 
 _SORTED_AT_ONCE = 32 << 20  # bytes of memory
-_OF_TEXTS = ("count", "first", "last", "collect", "distinct")
+_OF_TEXTS = re.compile(r"count|first|last|collect|(count_|approx_)?distinct|most_common.*")
+# The reducers that take arguments: their type, and an example.
+_WITH_ARGUMENTS: dict[str, tuple[type, str]] = {
+    "top": (int, "3"),
+    "most_common": (int, "3"),
+    "quantiles": (float, "0.5, 0.95"),
+    "approx_quantiles": (float, "0.5, 0.95"),
+}
 _NUMBER = re.compile(rb"\s*[-+]?(?:(\d+)|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 
 
 def built_in(text: str) -> Reducer[Any, Any, Any] | None:
     """Return the built-in reducer that `--reduce` names, if any: `sum`, `top(3)`, `quantiles(0.5, 0.9)`."""
-    if match := re.fullmatch(r"(top|quantiles)(?:\((.*)\))?", text):
+    name, parenthesis, arguments = text.partition("(")
+    if name in _WITH_ARGUMENTS:
+        kind, example = _WITH_ARGUMENTS[name]
         try:
-            numbers = list(map(int if match[1] == "top" else float, (match[2] or "").split(",")))
-            made: Reducer[Any, Any, Any] = getattr(reducers, match[1])(*numbers)
+            made: Reducer[Any, Any, Any] = getattr(reducers, name)(*map(kind, arguments[:-1].split(",")))
         except (ValueError, TypeError):
-            raise UsageError(f"--reduce {text} should be like 'top(3)' or 'quantiles(0.5, 0.95)'") from None
-        return made
+            pass
+        else:
+            if arguments.endswith(")"):
+                return made
+        raise UsageError(f"--reduce {printable(text)} should be like '{name}({example})'")
+    if parenthesis and name in ("agg", "fields"):
+        raise UsageError(f"{name} needs values with fields, and a command gives one text for each key")
     found = getattr(reducers, text) if text in reducers.__all__ else None
     return found if isinstance(found, Reducer) else None
 
 
-def takes_numbers(reducer: Reducer[Any, Any, Any]) -> bool:
-    return reducer._name not in _OF_TEXTS
+def takes_numbers(reducer: str) -> bool:
+    """Tell whether the values of the built-in reducer with this name must be numbers."""
+    return not _OF_TEXTS.fullmatch(reducer)
 
 
 def pairs(output: Iterable[bytes]) -> Iterator[Pair]:

@@ -10,7 +10,8 @@ import os
 import shlex
 import stat
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, product
 from typing import NamedTuple
 
@@ -52,7 +53,16 @@ def expand(arguments: Sequence[str], allow_empty: bool = False) -> Sweep:
     rows = [list(map(shlex.join, zip(*group, strict=False))) for group in groups]
     if (total := math.prod(map(len, rows))) > _MOST_COMBINATIONS:
         raise UsageError(f"this sweep has {total:,} combinations; the limit is {_MOST_COMBINATIONS:,}")
-    return Sweep(list(map(" ".join, product(*rows))), len(list(chain(*groups))))
+    return Sweep(list(_distinct(map(" ".join, product(*rows)))), len(list(chain(*groups))))
+
+
+def _distinct(combinations: Iterable[str]) -> Iterator[str]:
+    """Spell combinations so that none is dropped as a repeat or taken for stdin: `a`, `a #2`, `'-'`."""
+    seen: Counter[str] = Counter()
+    for combination in combinations:
+        seen[combination] = times = seen[combination] + 1
+        spelled = "'-'" if combination == "-" else combination
+        yield spelled if times == 1 else f"{spelled} #{times}"
 
 
 def _lines(path: str) -> list[str]:
@@ -68,7 +78,9 @@ def _lines(path: str) -> list[str]:
 
 
 def words_of(combination: str) -> list[str]:
-    return shlex.split(combination) if "'" in combination else combination.split(" ")
+    """Return the words of a combination, one from each source."""
+    is_plain = "'" not in combination and "#" not in combination
+    return combination.split(" ") if is_plain else shlex.split(combination, comments=True)
 
 
 def file_stamps(combination: str) -> bytes:

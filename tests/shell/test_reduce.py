@@ -58,7 +58,17 @@ def test_the_reducer_reads_one_stream_by_key_bytes_and_input_order(mr):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("sum", 12.5), ("max", 10), ("count", 3), ("collect", ["2", "10", "0.5"]), ("top(2)", [10, 2])],
+    [
+        ("sum", 12.5),
+        ("max", 10),
+        ("count", 3),
+        ("collect", ["2", "10", "0.5"]),
+        ("top(2)", [10, 2]),
+        ("count_distinct", 3),
+        ("approx_distinct", 3),
+        ("most_common(1)", [["0.5", 1]]),
+        ("approx_quantiles(0.5)", [pytest.approx(2, rel=0.01)]),
+    ],
 )
 def test_a_built_in_reducer_reads_numbers_where_it_needs_them(mr, name, value):
     mr.write("a", "k\t2\nk\t10\n\nk\t0.5\n")
