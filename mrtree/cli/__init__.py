@@ -23,11 +23,24 @@ def main() -> None:
     try:
         # Importing Typer takes longer than a small job does, so it is kept for when it is needed.
         if parsed := parse_run(sys.argv[1:]):
-            from mrtree.cli import errors, running
-
-            sys.exit(errors.exit_code_of(lambda: running.run(*parsed)))
+            sys.exit(_run(*parsed))
         from mrtree.cli.app import app
 
         app(prog_name="mrtree")
     finally:
         gc.freeze()  # or Python would walk every object several times on its way out
+
+
+def _run(words: list[str], given: dict[str, str | bool | list[str]]) -> int:
+    """Start the workers' fork server, so that it imports while this process does, and then run the job."""
+    from mrtree.engines.launcher import ForkServer
+
+    is_local = given.get("engine", "local") == "local" and "dry_run" not in given
+    server = ForkServer() if is_local else None
+    try:
+        from mrtree.cli import errors, running
+
+        return errors.exit_code_of(lambda: running.run(words, given, server))
+    finally:
+        if server:
+            server.close()

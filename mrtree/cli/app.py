@@ -234,15 +234,14 @@ def why(
 def report(
     id: JobId,
     output: Annotated[
-        str, typer.Option("-o", "--output", metavar="FILE.html", help="Where to write the page.")
+        str, typer.Option("-o", "--output", metavar="FILE.html", help="Where to write the page. - is stdout.")
     ],
     *,
     state_dir: str | None,
 ) -> None:
-    """Write an HTML report of what failed and where the time went.
+    """Write one HTML page on a job: what failed, what to run next, and where the time went.
 
-    It has the failures, the tree, a timeline of the workers, the slowest inputs, the largest keys and the
-    top results. The page needs no other file.
+    The page needs no other file. It replaces only an earlier report.
     """
     from mrtree.cli import inspecting
 

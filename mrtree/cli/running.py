@@ -18,6 +18,7 @@ from mrtree.errors import MrtreeError, UsageError, exit_code
 from mrtree.options import Options
 
 if TYPE_CHECKING:
+    from mrtree.engines.launcher import ForkServer
     from mrtree.plan.events import View
     from mrtree.plan.stage import JobSpec
 
@@ -25,8 +26,8 @@ _COMMANDS = ("map", "combine", "reduce", "merge")
 _SWEEP = (":::", ":::+", "::::", "::::+")
 
 
-def run(words: list[str], arguments: Mapping[str, Any]) -> int:
-    """Run a job, or preview it. `words` are JOB and the INPUTs."""
+def run(words: list[str], arguments: Mapping[str, Any], server: ForkServer | None = None) -> int:
+    """Run a job, or preview it. `words` are JOB and the INPUTs, and `server` may be started already."""
     given = _given(arguments)
 
     def run_in(view: View) -> None:
@@ -40,7 +41,7 @@ def run(words: list[str], arguments: Mapping[str, Any]) -> int:
         from mrtree.runs.signals import interruptible
 
         job = "" if commands else "".join(words[:1])
-        with interruptible(), engines.started(options, job=job) as make_engine:
+        with interruptible(), engines.started(options, job=job, server=server) as make_engine:
             from mrtree.runs import commands as runs
 
             runs.start(*_job(words, commands, settings, options), options, make_engine(), view)
@@ -60,7 +61,7 @@ def check(job: str, inputs: Sequence[str], arguments: Mapping[str, Any]) -> int:
     from mrtree.inspection.check import check
     from mrtree.loader import spec_for
     from mrtree.views.check import check_lines
-    from mrtree.views.printing import print_lines
+    from mrtree.views.lines import print_lines
 
     given = _given(arguments)
     spec = spec_for(job, _settings(given.pop("set", ())))
@@ -78,7 +79,7 @@ def result(id: str, arguments: Mapping[str, Any]) -> None:
 def _preview(spec: JobSpec, inputs: list[str], options: Options) -> None:
     from mrtree.inspection.dry_run import preview
     from mrtree.views.dry_run import dry_run_lines
-    from mrtree.views.printing import page_width, print_lines
+    from mrtree.views.lines import page_width, print_lines
 
     if options.watch:
         raise UsageError("--dry-run runs nothing, so it cannot go with --watch")
@@ -167,7 +168,7 @@ def _with_view(given: dict[str, Any], action: Callable[[View], None]) -> int:
     except (MrtreeError, OSError) as error:
         if quiet or name != "json" or isinstance(error, BrokenPipeError):
             raise
-        from mrtree.views.jsonl import emit
+        from mrtree.views.log import emit
 
         # A program that reads the events can count on every line being one.
         emit(sys.stderr, "error", message=message_of(error), exit_code=exit_code(error))

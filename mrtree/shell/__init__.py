@@ -18,7 +18,7 @@ from mrtree import formats, reducers
 from mrtree.errors import UsageError
 from mrtree.options import Options
 from mrtree.plan.stage import Dependency, Plan, Stage
-from mrtree.shell import merging, placeholders, streaming
+from mrtree.shell import merging, placeholders, streaming, sweeps
 from mrtree.shell.command import Command, ParsedCommand, held
 from mrtree.shell.keeping import KeptFiles
 from mrtree.shell.mapping import Mapper
@@ -77,9 +77,15 @@ def _plan(settings: Mapping[str, str], options: Options, commands: _Commands) ->
         reduce_version="",
         dependencies=commands.dependencies("map"),
         numbered=bool(command and command.parsed.numbered) or "{#}" in (pattern or ""),
+        value_stamp=sweeps.file_stamps if sources else None,
         redo=files.is_stale if files else None,
     )
-    plan = Plan((stage,), shape="raw", own_outputs=files.own_outputs if files else None)
+    plan = Plan(
+        (stage,),
+        shape="raw",
+        own_outputs=files.own_outputs if files else None,
+        one_id_for_all_inputs=bool(sources),
+    )
     if "merge" in settings:
         merger = merging.Merger(commands.get("merge", ["{in}", "{out}"]), suffix, options.fan_in)
         stage = replace(
