@@ -115,8 +115,8 @@ def many_inputs(bench: Bench) -> Result:
             first_call = min(map(float, (folder / "first-calls").read_text().split()))
         seconds.append(trace.seconds)
         figures += [
-            Figure(f"{inputs:,} inputs: first call after", first_call - trace.began, "s", 10),
-            Figure(f"{inputs:,} inputs: coordinator's memory", trace.own_memory / MB, "MB", MOST_MB),
+            Figure(f"{inputs:,} inputs: first call after", first_call - trace.began, "s", 1),
+            Figure(f"{inputs:,} inputs: coordinator's memory", trace.own_memory / MB, "MB", 200),
             Figure(f"{inputs:,} inputs: time", trace.seconds, "s"),
         ]
     growth = Figure("growth of time (10 is linear)", seconds[1] / seconds[0], "x")

@@ -37,6 +37,8 @@ class Invalid(Exception):
 
 @dataclass(frozen=True)
 class Bench:
+    """The settings of a run of the benchmarks, and the commands that follow from them."""
+
     data: Data
     workers: int
     rounds: int
@@ -70,6 +72,8 @@ class Sample:
 
 @dataclass
 class Trace:
+    """The samples of one watched command."""
+
     began: float
     samples: list[Sample] = field(default_factory=list)
     events: dict[str, Sample] = field(default_factory=dict)  # at the first progress event of each kind
@@ -80,7 +84,7 @@ class Trace:
 
     @property
     def workers_cpu(self) -> float:
-        """At the end, when all are reaped. A sample that is taken as they stop may miss one."""
+        """The workers' CPU seconds at the end. A sample that is taken as they stop may miss one."""
         return self.samples[-1].cpu - self.samples[-1].own_cpu
 
     @property
@@ -105,6 +109,7 @@ def _require_success(command: Command, code: int, errors: bytes) -> None:
 
 
 def timed(command: Command, folder: Path) -> float:
+    """Run a command in a folder, and return the seconds that it took."""
     os.sync()  # or this run would pay for writing back the last one's files
     with tempfile.TemporaryFile() as errors:
         began = time.perf_counter()
@@ -116,6 +121,7 @@ def timed(command: Command, folder: Path) -> float:
 
 
 def watched(command: Command, folder: Path, *, on_terminal: bool = False) -> Trace:
+    """Run a command in a folder, and sample the CPU time and memory of all its processes."""
     ours, theirs = pty.openpty() if on_terminal else os.pipe()
     if on_terminal:
         termios.tcsetwinsize(theirs, (40, 120))

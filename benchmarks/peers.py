@@ -2,9 +2,10 @@
 
     python peers.py PEER WORKLOAD WORKERS OUTPUT INPUT...
 
-The inputs are cut into 16 batches. A worker folds a whole batch into one dict; the parent merges those in
-order as they arrive, and writes sorted JSON Lines. Pool, joblib and dask.bag run the very same functions,
-which do for each input what the job's mapper does. "pool-tuned" gives that up where it is faster not to.
+An INPUT is a folder, a table, or a `.txt` file that lists files. The inputs are cut into 16 batches. A worker
+folds a whole batch into one dict; the parent merges those in order as they arrive, and writes sorted JSON
+Lines. Pool, joblib and dask.bag run the very same functions. "pool-tuned" is the Pool script after an hour
+with a profiler: it reads bytes without a buffer, and rows as lists.
 """
 
 import csv
@@ -12,6 +13,7 @@ import io
 import os
 import sys
 from collections import Counter, defaultdict
+from functools import partial
 from itertools import pairwise
 
 import orjson
@@ -25,8 +27,12 @@ def walk(folder):
         yield from (f"{parent}/{name}" for name in sorted(names))
 
 
-def file_batches(folders):
-    paths = [path for folder in folders for path in walk(folder)]
+def listed(source):
+    return walk(source) if os.path.isdir(source) else read(source).splitlines()
+
+
+def file_batches(sources):
+    paths = [path for source in sources for path in listed(source)]
     return [paths[len(paths) * n // BATCHES : len(paths) * (n + 1) // BATCHES] for n in range(BATCHES)]
 
 
@@ -43,6 +49,11 @@ def line_batches(inputs):
 
 
 def read(path):
+    with open(path) as file:
+        return file.read()
+
+
+def read_quickly(path):
     with open(path, "rb", buffering=0) as file:
         return file.read().decode()
 
@@ -53,44 +64,37 @@ def read_lines(path, start, end):
         return io.TextIOWrapper(io.BytesIO(file.read(end - start)), "utf-8", newline="")
 
 
-def wordcount(paths):
-    counts = defaultdict(int)
-    for path in paths:
-        for word, count in Counter(read(path).split()).items():
-            counts[word] += count
-    return counts
-
-
-def wordcount_tuned(paths):
+def wordcount(paths, read=read):
     counts = Counter()
     for path in paths:
         counts.update(read(path).split())
     return counts
 
 
-def tiny(paths):
+def tiny(paths, read=read):
     return {"sum": sum(int(read(path)) for path in paths)}
 
 
 def table(batch):
-    sums = defaultdict(float)
+    tenths = defaultdict(int)
     for record in csv.DictReader(read_lines(*batch), ["station", "temperature"]):
-        sums[record["station"]] += float(record["temperature"])
-    return sums
+        tenths[record["station"]] += round(float(record["temperature"]) * 10)
+    return tenths
 
 
 def table_tuned(batch):
-    sums = defaultdict(float)
+    tenths = defaultdict(int)
     for station, temperature in csv.reader(read_lines(*batch)):
-        sums[station] += float(temperature)
-    return sums
+        tenths[station] += round(float(temperature) * 10)
+    return tenths
 
 
-def index(paths):
+def index(paths, read=read):
     postings = defaultdict(list)
     for path in paths:
+        name = os.path.basename(path)
         for word in set(read(path).split()):
-            postings[word].append(path)
+            postings[word].append(name)
     return postings
 
 
@@ -98,10 +102,11 @@ def index(paths):
 JOBS = {
     "wordcount": (file_batches, wordcount, int),
     "tiny": (file_batches, tiny, int),
-    "table": (line_batches, table, float),
+    "table": (line_batches, table, int),
     "index": (file_batches, index, list),
 }
-TUNED = {"wordcount": wordcount_tuned, "table": table_tuned}
+TUNED = {work.__name__: partial(work, read=read_quickly) for work in (wordcount, tiny, index)}
+TUNED["table"] = table_tuned
 
 
 def pool(work, batches, workers):
@@ -125,16 +130,21 @@ def dask_bag(work, batches, workers):
     return bag.from_delayed(parts).compute(scheduler="processes", num_workers=workers, chunksize=1)
 
 
-def duckdb(path, workers):
+def duckdb(workload, path, workers):
     import duckdb
 
-    query = "select station, sum(temperature) from read_csv(?) group by station"
-    return dict(duckdb.connect(config={"threads": workers}).execute(query, [path]).fetchall())
+    names = ["count", "sum", "min", "max", "mean"] if workload == "stats" else ["sum"]
+    columns = ", ".join(f"{name}(temperature)" for name in names)
+    query = f"select station, {columns} from read_csv(?) group by station"
+    rows = duckdb.connect(config={"threads": workers}).execute(query, [path]).fetchall()
+    if workload == "stats":
+        return {station: dict(zip(names, values, strict=True)) for station, *values in rows}
+    return dict(rows)
 
 
 def answer(peer, workload, workers, inputs):
     if peer == "duckdb":
-        return duckdb(*inputs, workers)
+        return duckdb(workload, *inputs, workers)
     cut, work, zero = JOBS[workload]
     run = {"pool": pool, "pool-tuned": pool, "joblib": joblib, "dask.bag": dask_bag}[peer]
     totals = defaultdict(zero)

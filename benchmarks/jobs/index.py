@@ -1,10 +1,12 @@
+import os
+
 from mrtree import Job, reducers
 
 
 def postings(file):
-    path = str(file.path)
+    name = os.path.basename(file.name)
     for word in set(file.text.split()):
-        yield word, path
+        yield word, name
 
 
 job = Job(mapper=postings, reducer=reducers.collect)
