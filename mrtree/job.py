@@ -43,6 +43,7 @@ _CHECKED = (
 # The hash of a pickled job is the cache key of a named library call. These fields came after version 0.1, so
 # they are pickled only when they are set, and a job that does not use them keeps its stored results.
 _PICKLED_IF_SET = "emits batch members columns sheet header names quote escape comment skip"
+_REDUCER_MAKERS = "top quantiles fields agg most_common approx_quantiles"
 # The reducers that may follow a combiner. The others would count or average the combiner's single result.
 _AFTER_COMBINER = ("sum", "min", "max", "first", "last", "collect", "Reducer(...)")
 
@@ -91,7 +92,7 @@ class Job(Generic[K, R]):
             function = getattr(self, name)
             if not callable(function) and (function is not None or name == "mapper"):
                 raise UsageError(f"{name} must be a function, not {function!r}")
-            if function in (reducers.top, reducers.quantiles, reducers.fields):
+            if any(function is getattr(reducers, maker) for maker in _REDUCER_MAKERS.split()):
                 raise UsageError(f"reducers.{function.__name__} needs its arguments, as in reducers.top(10)")
         for name in "reducer", "combiner":
             if (function := getattr(self, name)) in (sum, min, max, len, list, set, sorted):
@@ -140,7 +141,7 @@ def compile_job(job: Job[Any, Any], given: options.Options, each: str | None = N
     jobs = (*job._before, job)
     sources = [each or given.each or jobs[0].each]
     sources += ["object" if it.emits == "records" else "pair" for it in job._before]
-    batches = [getattr(given, "batch", None) or jobs[0].batch, *(it.batch for it in jobs[1:])]
+    batches = [given.batch or jobs[0].batch, *(it.batch for it in jobs[1:])]
     models: list[Any] = [it.reducer for it in jobs if getattr(it.reducer, "uses_model", False)]
 
     def check() -> None:
@@ -166,7 +167,7 @@ def _stages(job: Job[Any, Any], each: str, batch: int | None) -> list[Stage]:
     tree = _tree_reducer(job)
     # An Arrow batch is a single argument, which its reader cuts to size.
     batch, arrow_rows = (None, batch) if each == "arrow" else (batch, None)
-    revision = getattr(tree._fold, "revision", 1) if tree else 1
+    revision = tree._fold.revision if tree else 1
     stages = [
         Stage(
             "map",

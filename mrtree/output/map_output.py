@@ -65,12 +65,17 @@ class MapOutput:
     """A `--map-output` pattern, and the writing of the files that it names.
 
     `of_files` is false if the inputs are values. `placeholders` are further functions of an input's name.
+    `check_path` raises if a file could not be written, as when its suffix names no format.
     """
 
     def __init__(
-        self, pattern: str, of_files: bool, placeholders: Mapping[str, Callable[[str], str]] | None = None
+        self,
+        pattern: str,
+        of_files: bool,
+        placeholders: Mapping[str, Callable[[str], str]] | None = None,
+        check_path: Callable[[str], None] | None = None,
     ) -> None:
-        self.pattern, self.of_files = pattern, of_files
+        self.pattern, self.of_files, self.check_path = pattern, of_files, check_path
         self._of_name = {**NAME_PLACEHOLDERS, **(placeholders or {})}
         known = [*self._of_name, "{#}", "{rel}", "{rel.}", *_NOT_FOR_PATTERNS]
         self._placeholder = re.compile(rf"(?<![$\\])(?:{'|'.join(map(re.escape, known))})")
@@ -172,6 +177,7 @@ class MapOutputCheck:
             if not listed:
                 raise UsageError(printable(f"every input is an output of this job, such as {names[0]}"))
         self._names = [name for name, _ in listed]
+        self._check_paths()
         self._places = list(map(self._place, self._paths))
         self._stamps = list(map(self._stamp, self._paths))
         self._refuse_shared_paths()
@@ -215,6 +221,15 @@ class MapOutputCheck:
 
     def _paths_of(self, listed: Sequence[tuple[str, str]]) -> list[str]:
         return [self._files.path(name, number, root) for number, (name, root) in enumerate(listed)]
+
+    def _check_paths(self) -> None:
+        if self._paths and is_url(self._paths[0]):
+            from mrtree.output import remote
+
+            remote.check(self._paths[0])
+        if check := self._files.check_path:
+            for path in {tuple(path.rsplit(".", 2)[1:]): path for path in self._paths}.values():
+                check(path)  # once for each suffix
 
     def _place(self, path: str) -> str:
         """Return one spelling for all the paths of a folder's entry. A link at the end is not followed."""

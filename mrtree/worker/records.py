@@ -1,15 +1,23 @@
-"""Mappers that give records. Each record travels as the value of a pair whose key is None."""
+"""Mappers that give records, and chains that run as one mapper.
+
+A record travels as the value of a pair whose key is None.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from mrtree.errors import CallError
+from mrtree import formats
+from mrtree.errors import CallError, UsageError
 from mrtree.output.values import NoForm, fields, table_records
-from mrtree.plan.stage import is_async
+from mrtree.plan.stage import Policy, Stage, is_async
 from mrtree.text import brief_repr
+from mrtree.worker import context
+from mrtree.worker.pairs import chunks
 
 _RULE = 'with emits="records", a mapper gives a dict, an iterable of dicts, a table or None'
 
@@ -74,3 +82,56 @@ def _record_or_table(value: Any) -> Iterable[dict[str, Any]] | None:
         return table_records(value) if (named := fields(value)) is None else [dict(named)]
     except NoForm as error:
         raise CallError(str(error)) from None
+
+
+def fuse(stages: Sequence[Stage]) -> Stage:
+    """Join a chain of stages that only map into one stage, so that every row stays with its input."""
+    first, *rest = stages
+    if not rest:
+        return first
+    if any(is_async(function) for it in stages for function in (it.function, it.setup) if function):
+        raise UsageError("--map-output runs a chain as one mapper, so its jobs cannot be async; join them")
+    if any(stage.policy not in (Policy(), first.policy) for stage in rest):
+        raise UsageError(
+            "--map-output runs a chain as one mapper, so set retries, timeout, concurrency, rate and "
+            "tolerate on its first job"
+        )
+    # A later job can only fill its batches from what one call of the first gives.
+    batch = None if formats.mode(first.each).arrow else max(it.batch or 0 for it in stages) or None
+
+    def shared() -> list[Any]:
+        return [stage.shared and stage.shared() for stage in stages]
+
+    def setup(data: Sequence[Any] = (None,) * len(stages)) -> list[list[Any]]:
+        given = [[it] if stage.shared else [] for stage, it in zip(stages, data, strict=True)]
+        return [[it.setup(*more)] if it.setup else more for it, more in zip(stages, given, strict=True)]
+
+    def function(argument: Any, extras: list[list[Any]]) -> Iterator[Any]:
+        rows = iter(argument if batch else [argument])
+        for stage, more in zip(stages, extras, strict=True):
+            rows = _rows_after(stage, rows, more)
+        return rows
+
+    versions = [stage.map_version for stage in stages]
+    return replace(
+        first,
+        function=function,
+        setup=setup,
+        shared=shared if any(stage.shared for stage in stages) else None,
+        map_version=None if None in versions else ascii(versions),
+        dependencies=tuple(it for stage in stages for it in stage.dependencies),
+        batch=batch,
+        records=stages[-1].records,
+    )
+
+
+def _rows_after(stage: Stage, arguments: Iterator[Any], more: list[Any]) -> Iterator[Any]:
+    """Yield the records or pairs that a stage's function gives for these arguments."""
+    unpacks = formats.mode(stage.each).unpacks and not stage.batch
+    for argument in iter(lambda: list(islice(arguments, stage.batch)), []) if stage.batch else arguments:
+        result = stage.function(*argument, *more) if unpacks else stage.function(argument, *more)
+        if stage.records:
+            yield from records_of(result)
+        else:
+            for pairs in chunks(result, context.blocks()):
+                yield from zip(pairs.keys, pairs.values, strict=True)
