@@ -18,14 +18,12 @@ from mrtree.formats.protocol import library
 pa = library("pyarrow", 'each="arrow"', "parquet")
 
 # What a column of strings may turn out to be, in order of preference, and what each of its cells must match.
-# A number with a leading zero is a code, and one of over 18 digits is an id: both stay text.
+# A number with a leading zero is a code, and one that would lose digits is an id: both stay text.
 _DAY, _CLOCK = r"\d{4}-\d\d-\d\d", r"[T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?"
+_WHOLE = r"(0|[1-9]\d{0,14})"
 _TYPES = (
-    (pa.int64(), r"-?(0|[1-9]\d{0,17})"),
-    (
-        pa.float64(),
-        r"(?i)-?((0|[1-9]\d{0,17})|((0|[1-9]\d*)?\.\d+|(0|[1-9]\d*)\.)(e[-+]?\d+)?|\de[-+]\d+|inf)",
-    ),
+    (pa.int64(), r"-?(0|[1-9]\d*)"),
+    (pa.float64(), rf"(?i)[-+]?(({_WHOLE}|(0|[1-9]\d*)\.\d*|\.\d+)(e[-+]?\d{{1,3}})?|inf)"),
     (pa.bool_(), r"(?i)true|false"),
     (pa.date32(), _DAY),
     (pa.timestamp("us"), f"{_DAY}({_CLOCK})?"),

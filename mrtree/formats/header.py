@@ -183,7 +183,7 @@ class _Sample:
 
     def __init__(self, head: str, reading: Reading, usual: str, skipped: int) -> None:
         self._given, self._usual, self._skipped = reading.delimiter, usual, skipped
-        self._titles = _may_have_titles(reading)
+        self._titles, self._one_name = _may_have_titles(reading), len(reading.names) == 1
         self.quote = None if reading.quote == "none" else reading.quote or '"'
         self.escape = None if reading.escape == self.quote else reading.escape
         if hint := _SEP.match(head):
@@ -215,9 +215,9 @@ class _Sample:
         """Return the best reading of the lines from the character at `start` on."""
         self._read = _blanked(self._head, start)
         guesses = [_guess(mark, self.rows(mark), titles and self._titles) for mark in self.delimiters]
-        if None in guesses or not guesses:
-            return None
         found = [guess for guess in guesses if guess]
+        if not found or (None in guesses and not self._one_name):  # there is nothing but delimiters
+            return None
         best = _best(found, self._usual)
         if not self._given and _may_be_one_column(best, found[0]):
             raise CallError(

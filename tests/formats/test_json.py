@@ -4,7 +4,7 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.reading import arguments, outcome
+from support.reading import arguments, left_out, outcome
 
 from mrtree.errors import CallError
 from mrtree.formats import json as json_records
@@ -111,3 +111,18 @@ def test_an_endless_element_is_refused_at_the_limit(monkeypatch):
     with pytest.raises(CallError, match="an element is longer than"):
         list(json_records.documents(blocks))
     assert len(list(blocks)) > 980
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "events-2024"])
+def test_objects_on_one_line_are_a_record_each(save, name):
+    path = save(name, '{"a":1}{"a":"}{"} {"a":4}')
+    assert arguments(path) == arguments(path, split_size=1) == [{"a": 1}, {"a": "}{"}, {"a": 4}]
+
+
+@pytest.mark.parametrize("size", [1, 20, 1000])
+def test_files_joined_without_a_last_line_end_keep_their_records_and_lines(save, size):
+    path = save("a.jsonl", '{"a":"é}{"}\n{"a":2}\ufeff{"a":3}{"a":4}\n\n{"a":5} {"a":\n{"a":6}{"a":7}')
+    good, bad = outcome(path, "record", size)
+    lines = [(1, "é}{"), (2, 2), (2, 3), (2, 4), (4, 5), (5, 6), (5, 7)]
+    assert ([(line, record["a"]) for line, record in good], [line for line, _ in bad]) == (lines, [4])
+    assert left_out(path, "record", size) == {"empty line": 1}
