@@ -29,7 +29,7 @@ _FIGURE = re.compile(r"\s*(?!(19|20)\d\d\s*$)[-+$€£]?\d[\d.,:/ T-]*%?\s*")  #
 _YEAR = re.compile(r"(19|20)\d\d")
 _MISSING = frozenset(["", "-", "?", ".", "na", "n/a", "nan", "null", "none", "#n/a", "\\n"])
 _SHAPE = re.compile(
-    r"(?P<number>[-+$€£]{0,2}(\d[\d.,' ]*|\.\d+)(e[-+]?\d+)? ?[%€]?)"
+    r"(?P<number>(?:(?:^| +)[-+$€£]{0,2}(?>\d[\d.,']*|\.\d+)(e[-+]?\d+)?)+ ?[%€]?)"
     r"|(?P<time>\d{1,4}[-/:]\d\d?([-/:]\d{1,4})?([t .,][\d:.,]+)?( ?([ap]m|z|utc|[-+][\d:]+))?)"
     r"|(?P<truth>true|false)|(?P<address>[^@\s]+@[^@\s.]+\.\S+|https?://\S+|[\da-f]{8}(-[\da-f]{4}){3}-\S{12})",
     re.IGNORECASE,
@@ -120,7 +120,7 @@ def find_header(head: str, reading: Reading, usual: str, records: bool, skipped:
         return None
     guess, spaced = sample.without_spaces(guess)
     sample.check_quotes(guess)
-    if reading.header is not False and not reading.names and sample.has_row_names(guess):
+    if _has_header(reading) and not reading.names and sample.has_row_names(guess):
         cells = ["", *guess.header.cells]
         guess, corrected = guess._replace(header=guess.header._replace(cells=cells, filled=len(cells))), True
     header = _header(guess, reading, records, skipped)
@@ -173,6 +173,10 @@ def is_plainly_a_table(head: str) -> bool:
     return header.filled > 2 or any(map(_has_figures, guess.body))
 
 
+def _has_header(reading: Reading) -> bool:
+    return not reading.names if reading.header is None else reading.header
+
+
 def _may_have_titles(reading: Reading) -> bool:
     """Return whether it is left to detection where the table starts."""
     return reading.header is None and not reading.names and reading.skip is None
@@ -184,6 +188,7 @@ class _Sample:
     def __init__(self, head: str, reading: Reading, usual: str, skipped: int) -> None:
         self._given, self._usual, self._skipped = reading.delimiter, usual, skipped
         self._titles, self._one_name = _may_have_titles(reading), len(reading.names) == 1
+        self._has_header = _has_header(reading)
         self.quote = None if reading.quote == "none" else reading.quote or '"'
         self.escape = None if reading.escape == self.quote else reading.escape
         if hint := _SEP.match(head):
@@ -219,6 +224,8 @@ class _Sample:
         if not found or (None in guesses and not self._one_name):  # there is nothing but delimiters
             return None
         best = _best(found, self._usual)
+        if self._one_name and best.header.filled < 2:
+            return found[0]
         if not self._given and _may_be_one_column(best, found[0]):
             raise CallError(
                 f"line {self._skipped + found[0].header.end} may be a title, or the header of one column "
@@ -259,8 +266,11 @@ class _Sample:
 
     def without_spaces(self, guess: _Guess) -> tuple[_Guess, bool]:
         """Read the rows again if a space follows each delimiter of the header. Say whether it does."""
-        cells = guess.header.cells
-        if guess.delimiter == " " or len(cells) < 2 or not all(cell[:1] == " " for cell in cells[1:]):
+        rows = [guess.header] if self._has_header else [guess.header, *guess.body]
+        cells = [cell for row in rows for cell in row.cells[1:]]
+        if guess.delimiter == " " or not all(cell[:1] == " " for cell in cells):
+            return guess, False
+        if not any(cells if self._has_header else map(str.strip, cells)):
             return guess, False
         return _guess(guess.delimiter, self.rows(guess.delimiter, spaced=True), self._titles) or guess, True
 
@@ -369,8 +379,8 @@ def _best(guesses: list[_Guess], usual: str) -> _Guess:
         return guesses[0]
     fit = max(guess.fit for guess in wide)
     best, *rivals = (guess for guess in wide if guess.fit == fit)
-    rivals = [rival for rival in rivals if rival.delimiter != "|"]
-    if rivals and not best.delimiter == usual == "\t":
+    rivals = [rival for rival in rivals if rival.delimiter != "|" or rival.header.start < best.header.start]
+    if rivals and not (best.delimiter == usual == "\t" and best.header.start <= rivals[0].header.start):
         raise CallError(
             f"its columns may be separated by {best.delimiter!r} or by {rivals[0].delimiter!r}; "
             "pass --delimiter"
@@ -380,7 +390,10 @@ def _best(guesses: list[_Guess], usual: str) -> _Guess:
 
 def _may_be_one_column(best: _Guess, usual: _Guess) -> bool:
     """Return whether the title that `best` passes over may be the header of a valid table of one column."""
-    if best.header.start <= usual.header.start or best.header.gap or best.delimiter == "\t":
+    if best.header.start <= usual.header.start:
+        return False
+    is_tidy = best.fit > 0.9 and all(map(str.strip, best.header.cells[: max(2, best.header.filled)]))
+    if is_tidy and (best.header.gap or best.delimiter == "\t"):
         return False
     first = usual.header.cells
     if len(first) > 1 or usual.fit < 1 or first[0].endswith(best.delimiter) or first[0].startswith("#"):
@@ -392,7 +405,7 @@ def _may_be_one_column(best: _Guess, usual: _Guess) -> bool:
 
 
 def _shape(cell: str) -> str:
-    match = _SHAPE.fullmatch(cell) if len(cell) < 500 else None
+    match = _SHAPE.fullmatch(cell) if len(cell) < 5000 else None
     return (match and match.lastgroup) or "text"
 
 
@@ -454,8 +467,7 @@ def _name_columns(typed: dict[int, str], guess: _Guess) -> bool:
 
 def _header(guess: _Guess, reading: Reading, records: bool, skipped: int) -> Header:
     row, line = guess.header, skipped + guess.header.start + 1
-    is_header = not reading.names if reading.header is None else reading.header
-    is_data = _is_data(guess)
+    is_header, is_data = _has_header(reading), _is_data(guess)
     if is_header and is_data and not reading.header:
         raise CallError(
             f"line {line} looks like data, not like a header: "
