@@ -1,1 +1,1 @@
-"""Partials as sorted runs in blocks: key order, encoding, folding and merging."""
+"""Partials as sorted runs of blocks: key order, encoding, folding and merging, in Python and compiled."""

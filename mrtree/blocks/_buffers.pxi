@@ -9,7 +9,17 @@ cdef extern from *:
         __uint128_t product = (__uint128_t)a * b;
         return (uint64_t)product ^ (uint64_t)(product >> 64);
     }
+    #include <sys/mman.h>
+    static void prefer_huge_pages(void* memory, size_t size) {
+    #ifdef MADV_HUGEPAGE
+        uintptr_t page = 2 << 20, start = ((uintptr_t)memory + page - 1) & -page;
+        uintptr_t stop = ((uintptr_t)memory + size) & -page;
+        if (start < stop) madvise((void*)start, stop - start, MADV_HUGEPAGE);
+    #endif
+    }
     """
+    # For memory that is about to be filled: a fault for each small page would cost more than the filling.
+    void prefer_huge_pages(void* memory, size_t size) noexcept nogil
     uint64_t mix(uint64_t a, uint64_t b) noexcept nogil
     uint64_t swap_bytes "__builtin_bswap64"(uint64_t) noexcept nogil
     int lowest_bit "__builtin_ctzll"(uint64_t) noexcept nogil

@@ -69,11 +69,14 @@ cdef class KeySet:
         free(self.memory)
 
     cdef int resize(self, Py_ssize_t capacity) except -1:
-        cdef char* memory = <char*>calloc(capacity + 4, sizeof(Slot))
+        # The slots come after the padding, and begin at a cache line; or if they are many, at a huge page.
+        cdef size_t size = capacity * sizeof(Slot), boundary = 2 << 20 if size >> 21 else 64
+        cdef char* memory = <char*>malloc(size + boundary + PADDING)
         if not memory:
             raise MemoryError
-        # After the padding, and placed so that no slot lies across two cache lines.
-        cdef Slot* slots = <Slot*>(memory + 128 - <size_t>memory % 64)
+        cdef Slot* slots = <Slot*>((<size_t>memory + PADDING + boundary - 1) // boundary * boundary)
+        prefer_huge_pages(slots, size)
+        memset(<char*>slots - PADDING, 0, size + PADDING)
         cdef uint64_t index, at, mask = capacity - 1
         for index in range(self.mask + 1 if self.memory else 0):
             if self.slots[index].high:

@@ -167,6 +167,7 @@ cdef class Rows:
             size += items.size(number_at(self.values, index))
         cdef bytes lines = PyBytes_FromStringAndSize(NULL, size + heads.text.size + 2 * heads.count)
         cdef char* to = PyBytes_AS_STRING(lines)
+        prefer_huge_pages(to, len(lines))
         for row in range(self.keys.count):
             to = put(to, heads.at(row), heads.size(row))
             for index in range(starts[row], starts[row + 1]):

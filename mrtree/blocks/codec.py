@@ -122,8 +122,10 @@ class _Pickler(pickle.Pickler):
             from mrtree.blocks.portable import dumps_class
 
             return pickle.loads, (dumps_class(obj),)
-        if type(obj) is defaultdict and not isinstance(obj.default_factory, type | None):
-            return defaultdict, (_Copied(obj.default_factory),), None, None, iter(obj.items())
+        if type(obj) is defaultdict:
+            factory = obj.default_factory
+            if type(factory) is partial or (type(factory) is FunctionType and not _can_be_imported(factory)):
+                return defaultdict, (_Copied(factory),), None, None, iter(obj.items())
         return NotImplemented
 
 

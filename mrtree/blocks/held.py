@@ -1,4 +1,7 @@
-"""Lists and bytes that may be larger than memory. Stored blocks name these classes: do not move them."""
+"""Spilled values: lists and bytes that may be larger than memory, and so have blocks of their own.
+
+Stored blocks name this module and its classes: do not move them.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +31,11 @@ class Values(SpilledValue):
 
 
 class Blob(SpilledValue):
-    """A command's output."""
+    """Bytes, such as a command's output, that are read from the store a chunk at a time."""
 
     @classmethod
     def write(cls, blocks: Blocks, chunks: Iterable[bytes]) -> Blob:
-        """Each chunk becomes a block, so each should be about a megabyte."""
+        """Store each chunk as a block. A chunk should be about a megabyte."""
         return cls(blocks, [(blocks.put(chunk), len(chunk)) for chunk in chunks])
 
     def chunks(self) -> Iterator[bytes]:
@@ -43,6 +46,7 @@ class Blob(SpilledValue):
 
 
 def concatenate(lists: Sequence[list[Any] | Values]) -> list[Any] | Values:
+    """Join lists end to end, without reading those that are spilled."""
     if countOf(map(type, lists), list) == len(lists):
         return reduce(iadd, lists, [])
     parts = chain.from_iterable(it.parts if isinstance(it, Values) else [it] for it in lists)
@@ -51,7 +55,7 @@ def concatenate(lists: Sequence[list[Any] | Values]) -> list[Any] | Values:
 
 
 def spill(values: list[Any] | Values, blocks: Blocks) -> Values:
-    """The same values, all of them in blocks of their own."""
+    """Store in blocks whichever values are not stored yet, and return all of them as `Values`."""
 
     def store(part: list[Any]) -> Iterator[tuple[bytes, int]]:
         start, step = 0, 64
@@ -67,7 +71,7 @@ def spill(values: list[Any] | Values, blocks: Blocks) -> Values:
 
 
 def in_memory(columns: Columns) -> Columns:
-    """The rows with a list in place of each `Values`."""
+    """Return the rows with a list in place of each `Values`."""
     keys, values = columns
     if Values in map(type, values):
         values = [list(value) if type(value) is Values else value for value in values]

@@ -14,7 +14,7 @@ from typing import Any
 
 from mrtree.errors import CallError
 
-_PLAIN = {str, int, bool, bytes, type(None), date, datetime}
+_PLAIN = frozenset({str, int, bool, bytes, type(None), date, datetime})
 _RANKS = {type(None): 0, str: 2, bytes: 3, date: 4}
 _DEEPEST = 32
 
@@ -22,7 +22,7 @@ Rank = tuple[Any, ...]
 
 
 def rank(key: Any) -> Rank:
-    """A sort key for keys of any kinds."""
+    """Return what a key sorts by among keys of any kinds."""
     kind = type(key)
     if kind is tuple:
         return 7, tuple(map(rank, key))
@@ -32,6 +32,7 @@ def rank(key: Any) -> Rank:
 
 
 def in_order(keys: Collection[Any]) -> list[Any]:
+    """Return plain keys in their total order."""
     try:
         return sorted(keys)
     except TypeError:
@@ -39,7 +40,7 @@ def in_order(keys: Collection[Any]) -> list[Any]:
 
 
 def all_plain(keys: Collection[Any], depth: int = 0) -> bool:
-    """Whether `plain` would change nothing. This runs on every pair, so it stays in C."""
+    """Return whether `plain` would change none of the keys. It sees every pair, so it has no Python loop."""
     if countOf(map(type, keys), str) == len(keys):
         return True
     kinds = set(map(type, keys))
@@ -49,7 +50,7 @@ def all_plain(keys: Collection[Any], depth: int = 0) -> bool:
 
 
 def plain(key: Any, depth: int = 0) -> Any:
-    """`key` in the standard library's own types. Raises if it cannot be a key."""
+    """Return a key in the standard library's own types. Raises `CallError` if it cannot be a key."""
     if type(key) in _PLAIN:
         return key
     if (numpy := sys.modules.get("numpy")) and isinstance(key, numpy.generic):

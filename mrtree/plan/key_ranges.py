@@ -19,6 +19,8 @@ WIDEST = 80  # runs that are merged at once; each holds a block in memory
 
 
 class KeyRange(NamedTuple):
+    """The keys from `low` up to but not `high`. None leaves that side open."""
+
     low: Rank | None
     high: Rank | None
     runs: tuple[Run, ...]  # only the blocks that can hold its keys
@@ -29,12 +31,13 @@ def _cost(ref: BlockRef) -> float:
 
 
 def sorted_runs(blocks: Run) -> list[Run]:
-    """A leaf's partial may be several runs, one after the other. A new one begins where the keys fall."""
+    """Split a partial's blocks into sorted runs. A new run begins wherever the keys fall."""
     falls = [at for at, (a, b) in enumerate(pairwise(blocks), 1) if rank(b.first) <= rank(a.last)]
     return [blocks[start:stop] for start, stop in pairwise([0, *falls, len(blocks)])]
 
 
 def key_ranges(runs: Sequence[Run]) -> list[KeyRange]:
+    """Cut the merge of some runs into one range if it is small, or an even number of about equal cost."""
     refs = [ref for run in runs for ref in run]
     total = sum(map(_cost, refs))
     if total <= 0.25:
@@ -53,6 +56,7 @@ def key_ranges(runs: Sequence[Run]) -> list[KeyRange]:
 
 
 def within(run: Run, low: Rank | None, high: Rank | None) -> Run:
+    """Return the blocks of a run that can hold keys of a range."""
     start = bisect_left(run, low, key=lambda ref: rank(ref.last)) if low else 0
     stop = bisect_left(run, high, key=lambda ref: rank(ref.first)) if high else len(run)
     return run[start:stop]
