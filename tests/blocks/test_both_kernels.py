@@ -29,7 +29,7 @@ def test_either_kernel_carries_on_with_what_the_other_stored(mr, job):
         mr.write(f"in/{len(outputs)}5-empty.txt")
     assert outputs == [mr("run", job, "in", "--fresh", "-j1", env=PURE).stdout] * 3
     if job == "wordcount":
-        assert dict(mr.pairs("result", env=PURE)) == Counter(" ".join(texts).split())
+        assert dict(mr.pairs("run", job, "in", env=PURE)) == Counter(" ".join(texts).split())
 
 
 def test_wordcount_blames_bad_utf8_and_counts_none_of_that_file(mr):
