@@ -488,6 +488,8 @@ def _header(guess: _Guess, reading: Reading, records: bool, skipped: int) -> Hea
     if records:
         if not reading.names:
             _check_fit(guess, line, is_header)
+        if _may_have_titles(reading) and unique_names(names) != names:
+            _check_one_header(guess, line, skipped)
         names = unique_names(names)
         check_columns(reading.columns, names)
     repeats = trimmed(row.cells if is_header else reading.names)
@@ -510,6 +512,17 @@ def _check_fit(guess: _Guess, line: int, is_header: bool) -> None:
             f"line {line} {taken} and has {text.count(guess.header.filled, 'cell')}, but the next row has "
             f"{len(guess.body[0].cells)} and no other fits either; pass --delimiter, --skip or --comment"
         )
+
+
+def _check_one_header(guess: _Guess, line: int, skipped: int) -> None:
+    """Raise if a header with repeated or missing names seems to be the upper row of two."""
+    if len(guess.body) > 1:
+        lower = _Guess(guess.delimiter, guess.body[0], guess.body[1:])
+        if _labels_figures(lower) and not _has_figures(lower.header):
+            raise CallError(
+                f"line {line} and the next both look like a header; pass --skip "
+                f"{skipped + lower.header.start} to use the second, or --skip {line - 1} to use the first"
+            )
 
 
 def _names(guess: _Guess) -> list[str | None]:

@@ -93,7 +93,7 @@ def test_columns_get_their_names(save, content, reading, names):
 @pytest.mark.parametrize("each", ["record", "chunk"])
 def test_a_first_row_that_is_plainly_data_is_refused(save, content, each):
     path = save("a.csv", content)
-    with pytest.raises(CallError, match="looks like data.*--no-header or --names"):
+    with pytest.raises(CallError, match=r"looks like data.*--no-header or --names"):
         outcome(path, each)
     rows = [line for line in content.splitlines() if line[0] != "#"]
     assert len(arguments(path, each, 1, header=False, comment="#")) == len(rows)
@@ -105,6 +105,7 @@ def test_a_first_row_that_is_plainly_data_is_refused(save, content, each):
         ("product tags\nred;small\nblue;large\n", {}, "may be a title, or the header of one column"),
         ("#a,b\n" + BODY, {}, "line 1 may be a comment or the header; pass --comment '#', or --skip 0"),
         ("# note, more\ncity,land\nOslo,NO\n", {}, "may be a comment or the header"),
+        ("Where,Load,Load\ncity,kg,n\nOslo,3,1\n", {}, "pass --skip 1 to use the"),
         ("1,2,3\n", NAMES, "--names gives 2 names, but line 1 has 3 cells"),
         ("x\n1,2\n3,4\n", {"skip": 1}, "line 2 looks like data"),
         (BODY, {"columns": ("town",)}, "--columns names 'town', but its columns are city, kg"),
@@ -112,7 +113,7 @@ def test_a_first_row_that_is_plainly_data_is_refused(save, content, each):
         ('{"a": 1}\n', {"columns": ("a",)}, "is JSON, to which --columns does not apply"),
         ("\0" * 5000, {}, "damaged: it holds only zero bytes"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_ambiguous_or_cannot_apply_is_refused_by_name(save, content, reading, message):
     with pytest.raises(CallError, match=message):
