@@ -1,4 +1,4 @@
-"""Reading Parquet and compressed tables. Run as a script, it is the Pool program that they are held against."""
+"""Reading Parquet and compressed tables. Run as a script, this is the Pool program to compare with."""
 
 import sys
 from collections.abc import Callable

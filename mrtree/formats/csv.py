@@ -49,8 +49,8 @@ def _pass_header(request: Request) -> Header:
     text.refuse_only_zeros()
     while text.line < (reading.skip or 0) and text.pass_line(SKIPPED):
         pass
-    while reading.comment and text.starts_with(reading.comment):
-        text.pass_line(COMMENT)
+    while reading.comment and any(map(text.starts_with, (reading.comment, "\n", "\r\n"))):
+        text.pass_line(COMMENT if text.starts_with(reading.comment) else EMPTY)
     sample, whole = text.sample()
     usual = TABLE_SUFFIXES.get(request.suffix, ",")
     header = find_header(sample, reading, usual, request.mode.records, text.line)

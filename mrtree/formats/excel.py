@@ -119,7 +119,13 @@ def _rows(data: bytes, wanted: str | None) -> tuple[str, list[list[Any]]]:
         return sheet.name, [[] for _ in range(sheet.start[0])] + sheet.to_python()
     except calamine.PasswordError:
         raise CallError("is protected by a password; save it without one") from None
-    except calamine.CalamineError as error:
+    except BaseException as error:
+        # Some damage makes the library panic, which raises a class that cannot be imported.
+        if (
+            not isinstance(error, calamine.CalamineError | OSError)
+            and type(error).__name__ != "PanicException"
+        ):
+            raise
         raise CallError(f"damaged, or not a spreadsheet: {error}") from None
 
 

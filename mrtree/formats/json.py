@@ -67,7 +67,7 @@ def _is_json_lines(request: Request) -> bool:
     """Return whether the input has an object on each line. If not, it is read as one stream of values."""
     request.refuse(RECORD_SETTINGS, "JSON")
     request.text.refuse_only_zeros()
-    head = request.text.head()
+    head = request.text.head(line=request.text.head().lstrip().startswith(b"{"))
     first, _, rest = head.lstrip().partition(b"\n")
     if not rest.strip() and _joints(first):
         return False

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
@@ -24,6 +26,7 @@ pq = library("pyarrow.parquet", "reading Parquet", "parquet")
 _BUFFER = 1 << 20  # of each column, so that a row group of any size is read in little memory
 _BATCH_BYTES = 8 << 20
 _BATCH_ROWS = 65_536
+_IN_MEMORY = 48 << 20
 _DICTS_AT_ONCE = 1024  # so few stay in the processor's cache while they are mapped
 
 
@@ -68,18 +71,39 @@ def _hash(
     for chunk in chunks:
         path = chunk.path_in_schema
         if stored is None or any(path == name or path.startswith(f"{name}.") for name in stored):
-            hasher.update(ascii((path, chunk.physical_type, chunk.compression)).encode())
+            hasher.update(ascii(path).encode())
             data.seek(min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0))
             for done in range(0, chunk.total_compressed_size, _BUFFER):
                 hasher.update(data.read(min(_BUFFER, chunk.total_compressed_size - done)))
 
 
 def read(request: Request, split: Split | None, first: int, stop: float) -> Opened:
-    # Damage in a later page shows only when it is reached.
-    return Opened(_batches(request, split, first, stop), fallible=True)
+    def decode_all() -> list[tuple[int, Any]] | None:
+        decoded, size = [], 0
+        for offset, table in _tables(request, split, 0, math.inf):
+            decoded.append((offset, table))
+            if (size := size + table.nbytes) > _IN_MEMORY:
+                return None
+        return decoded
+
+    # Damage shows only when its page is reached. So all but the largest splits are decoded at once, and kept
+    # for the next task, which may well have more of the same rows.
+    decoded = (
+        request.scratch.latest("range", (split.digest, split.layout), decode_all) if split else decode_all()
+    )
+    tables = _tables(request, split, first, stop) if decoded is None else decoded
+    return Opened(_batches(tables, first, stop, request.mode.arrow), fallible=decoded is None)
 
 
-def _batches(request: Request, split: Split | None, first: int, stop: float) -> Iterator[Batch]:
+def _batches(tables: Iterable[tuple[int, Any]], first: int, stop: float, as_arrow: bool) -> Iterator[Batch]:
+    for offset, table in tables:
+        start, end = max(first, offset), int(min(stop, offset + len(table)))
+        if start < end:
+            yield _batch(table.slice(start - offset, end - start), start, as_arrow)
+
+
+def _tables(request: Request, split: Split | None, first: int, stop: float) -> Iterator[tuple[int, Any]]:
+    """Yield Arrow batches that cover `first <= offset < stop`, each with the offset of its first row."""
     with _open(request) as (file, _):
         columns = _Columns(*unpack(split)[1]) if split else _columns(request, file)
         offset = 0
@@ -89,14 +113,11 @@ def _batches(request: Request, split: Split | None, first: int, stop: float) -> 
             if first < end and offset < stop:
                 rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // (1 + group.total_byte_size))
                 for table in file.iter_batches(rows, [number], columns.stored, use_threads=False):
-                    if first < offset + len(table):
-                        yield _batch(_completed(table, columns), offset, request.mode.arrow)
+                    yield offset, _completed(table, columns)
                     if (offset := offset + len(table)) >= stop:
                         return
                 if offset != end:
-                    raise CallError(
-                        f"damaged Parquet file: row group {number} does not have the rows it should"
-                    )
+                    raise CallError(f"damaged Parquet file: row group {number} lacks some of its rows")
             offset = end
 
 
@@ -111,8 +132,9 @@ def _open(request: Request) -> Iterator[tuple[Any, BinaryIO]]:
             metadata = request.scratch.latest("footer", key, lambda: pq.read_metadata(data))
             options = {"buffer_size": _BUFFER, "pre_buffer": False, "page_checksum_verification": True}
             yield pq.ParquetFile(data, metadata=metadata, **options), data
-        except (pa.ArrowException, OSError) as error:
-            if getattr(error, "errno", None) or isinstance(error, MemoryError):  # the file may be sound
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            # If the disk or memory failed, the file may be sound. EINVAL is a seek to a damaged offset.
+            if getattr(error, "errno", None) not in (None, errno.EINVAL) or isinstance(error, MemoryError):
                 raise
             raise CallError(f"damaged or unreadable Parquet file: {str(error).strip()}") from None
 

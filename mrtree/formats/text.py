@@ -59,24 +59,21 @@ class Text:
     def left_out(self) -> Counts:
         return tuple((kind, count) for kind, count in self._left_out.items() if count)
 
-    def head(self) -> bytes:
-        """Return the next 64 KB as UTF-8, and the rest of the first line if that is longer and buffered."""
-        self._fill()
-        end = max(self._at + _HEAD, self._buffer.find(b"\n", self._at) + 1)
+    def head(self, line: bool = False) -> bytes:
+        """Return the next 64 KB as UTF-8. With `line`, return the whole first line if that is longer."""
+        self._fill(line=line)
+        end = self._at + _HEAD
+        if line:
+            end = max(end, self._buffer.find(b"\n", self._at) + 1 or len(self._buffer))
         return b"".join(to_utf8(iter([self._buffer[self._at : end]]), self._encoding))
 
     def sample(self) -> tuple[str, bool]:
         """Return the whole lines of the head, and whether they are all that is left."""
-        self._fill(line=True)
-        head = self.head()
-        whole = self._ended and len(self._buffer) - self._at <= _HEAD
-        if not whole:
-            if not (end := head.rfind(b"\n") + 1) and self._ended and len(self._buffer) - self._at <= LIMIT:
-                head = b"".join(to_utf8(iter([self._buffer[self._at :]]), self._encoding))
-                return head.decode(errors="surrogateescape"), True
-            if not 0 < end <= LIMIT:
-                raise CallError(f"its first line is {TOO_LONG}")
-            head = head[:end]
+        head = self.head(line=True)
+        if len(head) > LIMIT:
+            raise CallError(f"its first line is {TOO_LONG}")
+        whole = b"\n" not in head or (self._ended and len(self._buffer) - self._at <= _HEAD)
+        head = head if whole else head[: head.rfind(b"\n") + 1]
         return head.decode(errors="surrogateescape"), whole
 
     def starts_with(self, prefix: str) -> bool:
