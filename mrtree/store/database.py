@@ -28,7 +28,8 @@ FORMAT = 2
 _HEAD = struct.Struct("<QI")  # the checksum; how many addresses follow, and the flag below
 _IN_PACK = 1 << 31
 _ENTRY_OVERHEAD = 64
-_PAGE_ENTRIES = 2000
+_PAGE_ENTRIES = 256
+_DELETES_HELD = 50_000
 
 
 def _frame(key: bytes, body: bytes, needs: Sequence[bytes], flag: int) -> bytes:
@@ -197,7 +198,7 @@ class Database:
 
     def delete_prefix(self, prefix: bytes) -> None:
         """Delete every committed entry whose key begins with `prefix`, committing as it goes if many do."""
-        start, most = prefix, 25 * _PAGE_ENTRIES
+        start, most = prefix, _DELETES_HELD
         while len(keys := self.keys(prefix, most, start=start)) == most:
             self.delete(keys)
             self.commit()

@@ -138,7 +138,7 @@ class Environment:
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._cleanup.enter_context(child)  # closes its stdin, and waits for it
         if not (child.stdout and child.stdout.read(1)):
-            raise lmdb.LockError
+            raise lmdb.LockError("no stand-in could register")
 
     def write(self, changes: dict[bytes, bytes | None]) -> None:
         """Apply puts and deletes (None) in one transaction."""

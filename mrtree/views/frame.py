@@ -137,7 +137,7 @@ def _title(progress: Progress, now: float, width: int, spinner: str) -> Line:
 def _before_the_tree(progress: Progress, width: int, spinner: str) -> list[Line]:
     """Return the lines for a run that is still listing or splitting its inputs, and may be mapping some."""
     listing, listed = progress.listing, progress.listed
-    doing = f"scanning {count(listed.inputs, 'input')}…" if listed else "listing the inputs…"
+    doing = f"scanning {count(listed.inputs, 'input')}…" if listed else "listing…"
     parts: list[Span] = [(doing, "dim")]
     parts += [(text, "") for text in wording.listing(listing)[bool(listed) :]] if listing else []
     parts += [(f"{progress.failures:,} failed", "red")] if progress.failures else []

@@ -114,7 +114,8 @@ def _failures(job: StoredJob, tree: StoredTree, shard: Shard, width: int) -> Ite
     traced = [kind for kind in found.kinds if kind.example.traceback]
     for kind in traced[:_TRACEBACKS]:
         others = f" and {kind.count - 1:,} more like it" * (kind.count > 1)
-        yield from [[], [(text.printable(kind.example.place), "bold"), (others, "dim")]]
+        yield []
+        yield [(text.printable(kind.example.place), "bold"), (others, "dim")]
         yield from paragraph(kind.example.traceback, "", "  ")
 
 

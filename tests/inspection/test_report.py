@@ -7,6 +7,7 @@ import signal
 
 import pytest
 from support.cli import Mrtree, wait_for
+from support.fake_model import FakeModel
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 HOSTILE = '</script><img src=x onerror="document.title=1">'
@@ -218,6 +219,30 @@ def test_a_dask_job_names_its_hosts(mr, report):
     page = report()
     (host,) = mr.status("job")["hosts"]
     assert listed(page, "facts")["Hosts"] == host == rows(page, "Workers")[1][0]
+
+
+def test_a_model_job_shows_its_tokens_and_cost(mr, report):
+    mr.write("docs/a.txt", "The ferry leaves at noon.")
+    with FakeModel() as server:
+        env = {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "none"}
+        mr(
+            "run",
+            "summarize",
+            "docs",
+            "--model",
+            "fake",
+            "--price",
+            "9,9",
+            "--budget",
+            2,
+            "--name",
+            "job",
+            env=env,
+        )
+    page, counters = report(), mr.status("job")["counters"]
+    figures = listed(page, "figures")
+    assert figures["tokens"] == f"{counters['tokens']:,}" and counters["dollars"] > 0
+    assert figures["cost"] == f"${counters['dollars']:.4f} of $2.00" and "Output" in headings(page)
 
 
 def test_everything_can_be_reached_by_keyboard(mr, report):

@@ -17,6 +17,7 @@ from mrtree.plan.events import (
     Failed,
     Failure,
     Listed,
+    Listing,
     RunEnded,
     RunStarted,
     ShardChanged,
@@ -270,3 +271,31 @@ def test_after_the_terminal_is_narrowed_the_wrapped_lines_are_drawn_over_too(ter
         termios.tcsetwinsize(stream.fileno(), (24, 30))
         view(Listed(5, 0))
         assert "\x1b[4A" in taken()  # the title, 79 cells wide, now takes three rows
+
+
+def test_before_the_tree_is_known_a_frame_shows_what_is_found_and_done():
+    progress = Progress(began=0)
+    progress.apply(RunStarted("words-4f2a", ("words",), 2), 0)
+    progress.apply(Failed(0, "/3", Failure("/3", "docs/a.txt", 7, "KeyError: 'date'")), 1)
+    progress.apply(Listing(400_000, 12_000, 500, ("docs/b.txt", "docs/c.txt")), 2)
+    assert text(live_frame(progress, 2, 79, 23)) == dedent("""\
+        words-4f2a                                                       2 workers · 2s
+        listing… · 400,000 inputs found · 12,000 done · 500 reused · 1 failed
+        ⠋ docs/b.txt
+        ⠋ docs/c.txt
+
+        ✗ /3  docs/a.txt:7  KeyError: 'date'
+        """)
+
+
+def test_in_a_notebook_the_tree_is_one_output_that_is_updated(tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    pytest.importorskip("ipykernel")
+    code = "from mrtree import *; mapreduce(range(9), lambda n: [(1, n)], reducers.sum, progress='tree');"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    client = nbclient.NotebookClient(notebook, resources={"metadata": {"path": str(tmp_path)}})
+    client.create_kernel_manager().ip = "127.0.0.1"
+    client.execute(cleanup_kc=True)
+    (output,) = notebook.cells[0].outputs
+    assert " complete: 9 inputs" in output.data["text/plain"] and "\x1b" not in output.data["text/plain"]
+    assert output.data["text/html"].startswith("<pre")

@@ -70,3 +70,53 @@ def test_json_holds_no_raw_control_character():
 def test_neither_view_imports_rich():
     script = "import sys, mrtree.views.log; sys.exit('rich' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def told(view_class, *timed_events):
+    stream, now = io.StringIO(), 0
+    view = view_class(stream, lambda: now)
+    for now, event in timed_events:  # noqa: B007
+        view(event)
+    return stream.getvalue().splitlines()
+
+
+def model_run():
+    failure = events.Failure("/", "a.txt", None, "refused")
+    return [
+        (0, events.RunStarted("extract-4f2a", ("extract",), 2)),
+        (1, events.Failed(0, "/", failure)),
+        (2, events.Counted({"tokens": 1500, "nanodollars": 4_200_000})),
+        (10, events.Listing(9000, 40, 30, ("b.txt",))),
+        (
+            11,
+            events.RunEnded(
+                "extract-4f2a", "interrupted", 9000, 30, 1, 0, None, 0, 11, None, 40, {"blank lines": 3}
+            ),
+        ),
+    ]
+
+
+def test_a_plain_log_shows_listing_money_and_tallies():
+    assert told(PlainView, *model_run())[1:] == [
+        "    10s       9,000 inputs found, 40 done, 30 reused, 1 failed, tokens 1,500, cost $0.0042",
+        "extract-4f2a interrupted: 40 of 9,000 inputs (30 reused, 1 failed), 11s",
+        "tokens 1,500, cost $0.0042",
+        "3 blank lines",
+    ]
+
+
+def test_json_shows_listing_money_and_tallies():
+    *_, listing, ended = map(json.loads, told(JsonView, *model_run()))
+    assert (listing["event"], listing["inputs"], listing["done"], listing["failures"]) == (
+        "listing",
+        9000,
+        40,
+        1,
+    )
+    assert ended["counters"] == {"tokens": 1500, "dollars": 0.0042} and ended["tallies"] == {"blank lines": 3}
+
+
+def test_a_second_run_in_one_view_starts_from_nothing():
+    again = [(100 + seconds, event) for seconds, event in model_run()]
+    lines = told(PlainView, *model_run(), *again)
+    assert lines[:5] == lines[5:]

@@ -192,7 +192,7 @@ function timeline(canvas, tasks) {
     const scale = (width - left) / end;
     const colours = { map: css("map"), reduce: css("reduce"), lost: css("failed") };
     const unit = end > 7200 ? 3600 : end > 120 ? 60 : 1;
-    const rough = (end / unit) * (110 / (width - left));
+    const rough = (end / unit) * (Math.min(110, (width - left) / 4) / (width - left));
     const step = unit * [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
     for (let time = 0; time * scale < width - left - 50; time += step) {
       pen.fillStyle = css("rule");

@@ -37,6 +37,7 @@ _ROWS = 15
 _CELL_CHARACTERS = 300
 _TEXT_BYTES = 6000
 _LONG_LIST = 12
+_SLOW_SECONDS = 0.002
 _TITLE_END = " · mrtree</title>"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 _ENDINGS = {
@@ -179,7 +180,7 @@ def _failure_kind(kind: FailureKind, opened: bool) -> str:
     ]
     if traced := next((it for it in kind.examples if it.traceback), None):
         content += [
-            markup.paragraph(f"From {text.printable(traced.place)}:"),
+            markup.paragraph(f"Details of the failure at {text.printable(traced.place)}:"),
             markup.preformatted(traced.traceback),
         ]
     return f"<details{' open' * opened}><summary>{heading}</summary>{''.join(content)}</details>"
@@ -190,7 +191,7 @@ def _seconds(seconds: float) -> str:
 
 
 def _slowest(record: JobRecord) -> str:
-    if not (calls := record.slowest):
+    if not (calls := [it for it in record.slowest if it[0] >= _SLOW_SECONDS]):
         return ""
     # Format 1 recorded only calls that succeeded, and so no outcome.
     rows = [
@@ -205,7 +206,8 @@ def _slowest(record: JobRecord) -> str:
         numeric[:columns],
         [it[0] for it in calls],
     )
-    return markup.section("Slowest calls", record.held_up_by or "", content)
+    about = [record.held_up_by, "Only calls that succeeded were timed." * (len(calls[0]) == 3)]
+    return markup.section("Slowest calls", " ".join(filter(None, about)), content)
 
 
 def _stage(tree: StoredTree, named: bool) -> str:
@@ -216,7 +218,8 @@ def _stage(tree: StoredTree, named: bool) -> str:
     choices = f'{radio} value="items" checked>items</label>{radio} value="time">time</label>'
     present = {_state(it) for it in tree.records.values()}
     meanings = {"done": "done: quick to slow, within a level"}
-    meanings |= {state: state for state in ("reused", "running", "waiting", "failed")}
+    meanings |= {state: state for state in ("reused", "running", "waiting")}
+    meanings["failed"] = "has a failure in or below it"
     legend = {state: meaning for state, meaning in meanings.items() if state in present}
     content = f'<div class="controls" role="radiogroup" aria-label="width by">width by{choices}</div>'
     content += markup.chart('class="tree"', f"The tree of shards. {keys}", legend)
