@@ -68,10 +68,6 @@ def details_json(job: StoredJob) -> Iterator[str]:
     yield "]}\n"
 
 
-def details(job: StoredJob) -> dict[str, Any]:
-    return _details(job) | {"failures": list(map(fields_of, job.iter_failures()))}
-
-
 def _details(job: StoredJob) -> dict[str, Any]:
     record, started = job.record, trees(job)
     levels = {tree.index: level_widths(tree.root) for tree in started}

@@ -17,12 +17,8 @@ from mrtree.views.values import shown, shown_key
 ModelTrace = Callable[..., Iterator[str] | None]
 
 
-def why_lines(
-    job: StoredJob, key: str, everything: bool, width: int, trace: ModelTrace | None = None
-) -> Iterator[Line]:
-    if trace is None and job.record.uses_model:
-        from mrtree.llm.trace import lines as trace
-    if job.record.uses_model and trace and (chain := _model_chain(job, key, trace)):
+def why_lines(job: StoredJob, key: str, everything: bool, width: int, trace: ModelTrace) -> Iterator[Line]:
+    if job.record.uses_model and (chain := _model_chain(job, key, trace)):
         yield from (it for line in chain for it in paragraph(line))
         return
     for number, account in enumerate(why.accounts(job, key, everything)):
