@@ -7,7 +7,7 @@ import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from types import GeneratorType
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -149,7 +149,7 @@ def compile_job(job: Job[Any, Any], given: options.Options, each: str | None = N
             model.check(given)
 
     return Plan(
-        stages=tuple(chain.from_iterable(map(_stages, jobs, sources, batches))),
+        stages=tuple(chain.from_iterable(map(_stages, jobs, sources, batches, repeat(given)))),
         shape="records" if job.emits == "records" else "pairs",
         members=jobs[0].members,
         key_names=tuple(job.key_names),
@@ -161,7 +161,7 @@ def compile_job(job: Job[Any, Any], given: options.Options, each: str | None = N
     )
 
 
-def _stages(job: Job[Any, Any], each: str, batch: int | None) -> list[Stage]:
+def _stages(job: Job[Any, Any], each: str, batch: int | None, given: options.Options) -> list[Stage]:
     """Return a job's map stage, and a reduce stage if its reducer is a plain function."""
     policy = Policy().given(job)
     tree = _tree_reducer(job)
@@ -192,7 +192,12 @@ def _stages(job: Job[Any, Any], each: str, batch: int | None) -> list[Stage]:
         call = _reduce_async if is_async(job.reducer) else _reduce
         function = partial(call, job.reducer, _alone if job.combiner else _as_it_is if model else list)
         source = "pair" if job.combiner else "group"
-        stages.append(Stage("reduce", source, function, None, policy, adds_depth=False, costly=model))
+        needs = job.reducer.dependencies(given) if model and hasattr(job.reducer, "dependencies") else ()
+        stages.append(
+            Stage(
+                "reduce", source, function, None, policy, dependencies=needs, adds_depth=False, costly=model
+            )
+        )
     return stages
 
 

@@ -47,12 +47,12 @@ _NOT_FOR_PATTERNS = "{%}", "{out}", "{in}", "{shard}"
 def relative_name(name: str, root: str) -> str:
     """Return the value of `{rel}`: an input's path below the INPUT argument that listed it.
 
-    Below a glob is below the folders that it starts with. An input that was named by itself gives its base
-    name, and a line of a manifest gives all of itself. The result never starts with `/` or holds `..`.
+    Below a glob is below the folders that it starts with, and below a manifest is below its folder. An input
+    that was named by itself gives its base name. The result never starts with `/` or holds `..`.
     """
     parts, top = _path_parts(name), _path_parts(root if name.startswith("~") else os.path.expanduser(root))
     if parts[: len(top)] != top:
-        fixed = next((at for at, part in enumerate(top) if re.search(r"[*?\[]", part)), 0)
+        fixed = next((at for at, part in enumerate(top) if re.search(r"[*?\[]", part)), len(top) - 1)
         top = top[:fixed] if parts[:fixed] == top[:fixed] else []
     return "/".join(part for part in parts[len(top) :] or parts[-1:] if part != "..")
 
