@@ -20,9 +20,8 @@ from mrtree.options import Options
 from mrtree.plan.events import View
 from mrtree.plan.stage import JobSpec, Plan
 from mrtree.result import Result
-from mrtree.runs import delivery, prepare, summary, versions
+from mrtree.runs import delivery, prepare, summary
 from mrtree.runs.runner import execute
-from mrtree.sources.manifest import Manifest
 from mrtree.store.jobs import state_folder
 
 __all__ = ["Result", "mapreduce", "run", "scan"]
@@ -135,17 +134,15 @@ def _call(
         output = options.output or loaded.plan.output
         to = delivery.destination(output, options, loaded.plan.shape) if output else None
         if objects is None:
-            job = prepare.prepare(loaded, inputs, options)
+            job = prepare.prepare(loaded, inputs, options, temporary=not options.name)
         else:
-            folder = state_folder(options.state_dir) / versions.job_id(spec, (), options)
-            manifest = Manifest([], [], 0, ())
-            job = prepare.Prepared(loaded, options, manifest, str(folder), islice(objects, options.limit))
+            job = prepare.prepare_objects(loaded, islice(objects, options.limit), options, not options.name)
         with execute(job, engine, view) as finished:
-            record, failures = finished.record, finished.failures
+            record, failures = finished.record, list(finished.failures)
             if record.state != "complete" and not options.allow_incomplete:
                 raise Incomplete(summary.incomplete(record, failures, options, output), record.id, failures)
             if to:
-                delivery.deliver(to, record, failures, finished.columns)
+                finished.deliver(to)
             return Result(finished, options.top)
 
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from mrtree.plan.events import Failure
+from collections.abc import Sequence
+from typing import Any
 
 
 class MrtreeError(Exception):
@@ -38,15 +34,20 @@ class Interrupted(MrtreeError):
 
 
 class Incomplete(MrtreeError):
-    """Some calls failed. The rest of the work is saved under `id`, if the job has a name."""
+    """Some calls failed. The rest of the work is saved under `id`, if the job has a name.
 
-    def __init__(self, message: str, id: str, failures: Sequence[Failure]) -> None:
+    `failures` has an object for each, with its `input`, `line`, `key`, `error` and `traceback`. `result` has
+    what `mrtree.map` would have returned, with None for each failed item.
+    """
+
+    def __init__(self, message: str, id: str, failures: Sequence[Any], result: Any = None) -> None:
         super().__init__(message)
         self.id = id
         self.failures = failures
+        self.result = result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.id, self.failures)
+        return type(self), (str(self), self.id, self.failures, self.result)
 
 
 class CallError(Exception):

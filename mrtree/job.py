@@ -178,6 +178,7 @@ def _stages(job: Job[Any, Any], each: str, batch: int | None, given: options.Opt
             Reading(rows=arrow_rows).given(job),
             job.setup,
             job.shared,
+            by_content=True,
             map_version=None if job.map_version is None else str(job.map_version),
             reduce_version="" if tree is None else None if tree._fold.runs_user_code else repr(tree),
             reduce_dependencies=(deps.Revision(repr(tree), revision),) if revision > 1 else (),

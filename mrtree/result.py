@@ -79,7 +79,11 @@ class Result(Mapping[K, V]):
     failures: Sequence[Failure]  # those that were tolerated, or let through by `allow_incomplete`
 
     def __init__(self, finished: Finished, top: int | None) -> None:
-        self.id, self.depth, self.failures = finished.record.id, finished.record.depth, finished.failures
+        self.id, self.depth, self.failures = (
+            finished.record.id,
+            finished.record.depth,
+            list(finished.failures),
+        )
         self._shape, self._key_names = finished.record.shape, finished.record.key_names
         self._blocks = _BlockFile()
         self._run = _copy(finished, top, self._blocks)

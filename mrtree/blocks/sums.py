@@ -191,7 +191,9 @@ def _widened(value: Any) -> Any:
         return value.cast(polars.Int64) if value.dtype in narrow else value
     if isinstance(value, Counter) and any(map(hasattr, set(map(type, value.values())), repeat("dtype"))):
         counts: Any = value
-        return Counter({key: count.item() if _kind(count) and not count.ndim else count for key, count in counts.items()})
+        return Counter(
+            {key: count.item() if _kind(count) and not count.ndim else count for key, count in counts.items()}
+        )
     return value
 
 

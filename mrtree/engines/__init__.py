@@ -63,6 +63,9 @@ class Engine(Protocol):
     def positions(self) -> dict[int, int]:
         """Return the position that each task has reached, where that can be seen."""
 
+    def host(self, worker: int) -> str:
+        """Return the address of a worker's machine, or "" if that is this one."""
+
     def slot(self, worker: int) -> int:
         """Return a worker's slot, from 1. A worker that replaces another takes its slot."""
 

@@ -41,7 +41,7 @@ class InlineEngine:
 
     def _reset(self) -> None:
         self._link = Link(self._send, Cursor())
-        self._link.guard = self._guard  # type: ignore[attr-defined,unused-ignore]
+        self._link.guard = self._guard
         self._context = copy_context()
         self._context.run(current_guard.set, self._guard)
 
@@ -103,6 +103,9 @@ class InlineEngine:
 
     def positions(self) -> dict[int, int]:
         return {}
+
+    def host(self, worker: int) -> str:
+        return ""
 
     def slot(self, worker: int) -> int:
         return 1

@@ -98,6 +98,9 @@ class WorkerGroup(ABC, Generic[W]):
         worker.slot = slot
         return worker
 
+    def host(self, worker: int) -> str:
+        return ""
+
     def slot(self, worker: int) -> int:
         return self._slots[worker]
 

@@ -10,15 +10,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from mrtree import formats
 from mrtree.plan.positions import ITEM
+from mrtree.plan.tasks import Map
 from mrtree.runs.prepare import Prepared
-from mrtree.sources.items import Items
+from mrtree.runs.scan import Scan
+from mrtree.sources.items import Items, ListedItems
 from mrtree.store.database import Database
 from mrtree.worker import context
-from mrtree.worker.arguments import sections
+from mrtree.worker.arguments import item_slices
 from mrtree.worker.call_cache import CachedCall, CallCache
+from mrtree.worker.context import CallContext
 from mrtree.worker.link import Cursor, Link
-from mrtree.worker.messages import Message, Put, WorkerConfig
+from mrtree.worker.messages import CallLookUp, Message, Put, StageTask, WorkerConfig
 from mrtree.worker.pairs import chunks
 from mrtree.worker.state import WorkerState
 
@@ -32,25 +36,44 @@ class Caller:
         self._next_turn = 0.0
 
     def arguments(
-        self, stage: int, items: Items, item: int, eras: tuple[bytes, ...] = ()
-    ) -> Iterator[tuple[context.CallContext, Any]]:
-        """An item's calls. One that is stored under any of `eras` has a `Recalled` for its argument."""
+        self,
+        stage: int,
+        items: Items,
+        item: int,
+        versions: tuple[bytes, ...] = (),
+        look_up: CallLookUp | None = None,
+    ) -> Iterator[tuple[CallContext, Any]]:
+        """Yield an item's calls. With `look_up`, one that is stored has a `CachedCall` for its argument."""
         about = self._session.plan.stages[stage]
-        call_cache = CallCache(self.blocks, about, items, eras)
-        part = items.slice(item, item + 1)
-        for section in sections(part, item * ITEM, (item + 1) * ITEM, about.reading, self.blocks):
-            feed = section.open()
-            for offsets, arguments, _ in feed.batches:
-                calls: Any = zip(offsets, arguments, strict=False)
-                if eras:
-                    calls = call_cache.recalling(section.base, calls, _call(items, 0, feed.delimiter))
+        task = StageTask(0, Map(0, 0, 0, 0), stage, None, versions=versions, look_up=look_up)
+        call = CallContext(self._session, task, items)
+        for section in item_slices(items, item * ITEM, (item + 1) * ITEM, about, self._session):
+            opened = section.open()
+            call.delimiter = opened.delimiter
+            for batch in opened.batches:
+                calls: Any = zip(batch.offsets, batch.arguments, strict=False)
+                if formats.mode(about.each).arrow:
+                    calls = zip(batch.offsets[:1], [batch.arguments], strict=False)
+                elif about.batch:
+                    calls = ((offset, [argument]) for offset, argument in calls)
+                elif look_up:
+                    calls = CallCache(call, about, {}).with_cached_calls(section.base, calls, call)
                 for offset, argument in calls:
-                    yield _call(items, section.base + offset, feed.delimiter), argument
+                    yield call.at(section.base + offset, 1, opened.delimiter), argument
+
+    def items(self, job: Prepared, database: Database) -> Iterator[ListedItems]:
+        """Yield the items of each leaf of a job's inputs."""
+        scan = Scan(job, database, self._session, lists_in_worker=False)
+        while scan.lists_here:
+            scan.list_next_page()
+        scan.probe_here(everything=True)
+        for leaf in scan.leaves():
+            yield ListedItems.load(self.blocks.get(leaf.data.items), stdin=self._session.config.stdin)
 
     def pairs(
         self,
         stage: int,
-        call: context.CallContext | None,
+        call: CallContext | None,
         argument: Any,
         see: Callable[[Any], None] | None = None,
     ) -> list[Pair]:
@@ -58,14 +81,10 @@ class Caller:
         if type(argument) is CachedCall:
             found = argument.outcome.pairs
         else:
-            function = self._function(stage)
-            self._wait_turn(self._session.plan.stages[stage].policy.rate)
-            token = context.current_call.set(call) if call else None
-            try:
+            with context.entered(call or CallContext(self._session)):
+                function = self._function(stage)
+                self._wait_turn(self._session.plan.stages[stage].policy.rate)
                 found = list(chunks(self._watched(function(argument), see), self.blocks))
-            finally:
-                if token:
-                    context.current_call.reset(token)
         return [pair for chunk in found for pair in zip(chunk.keys, chunk.values, strict=True)]
 
     def _function(self, stage: int) -> Callable[[Any], Any]:
@@ -97,23 +116,21 @@ class Caller:
         return map(seen, result) if see and isinstance(result, Iterator) else result
 
 
-def _call(items: Items, position: int, delimiter: str | None) -> context.CallContext:
-    call = context.CallContext(items, lambda: position, 1)
-    call.delimiter = delimiter
-    return call
-
-
 @contextmanager
-def calling(job: Prepared, database: Database, scratch: str) -> Iterator[Caller]:
+def calling(job: Prepared, database: Database, scratch: str, stdin: str | None = None) -> Iterator[Caller]:
     """Not for shell and model jobs, whose calls need a coordinator. `database` is never committed."""
 
     def send(message: Message) -> None:
-        assert isinstance(message, Put), message
-        database.put(*message)
+        if isinstance(message, Put):
+            database.put(message.address, message.data, message.needs)
 
     loaded = job.loaded
-    config = WorkerConfig(loaded.spec, job.options, loaded.sources, os.getcwd(), sys.path, None, "", "")
-    session = WorkerState(loaded.plan, config, Link(send, Cursor(), database.get_all), 1, scratch)
+    config = WorkerConfig(
+        loaded.spec, job.options, loaded.sources, os.getcwd(), sys.path, None, "", "", stdin=stdin
+    )
+    session = WorkerState(
+        loaded.plan, config, Link(send, Cursor(), database.get_all, complete=True), 1, scratch
+    )
     try:
         yield Caller(session)
     finally:

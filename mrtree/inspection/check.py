@@ -16,14 +16,16 @@ from mrtree.blocks.folds import Aggregating, Fields
 from mrtree.errors import CallError, MrtreeError, UsageError
 from mrtree.inspection.calling import Caller, Pair, calling
 from mrtree.inspection.comparing import same
-from mrtree.inspection.dry_run import first_items, scratch_store
+from mrtree.inspection.dry_run import scratch_store
 from mrtree.inspection.reloading import Unshown
 from mrtree.inspection.shapes import Difference, Shaper
 from mrtree.options import Options
 from mrtree.plan.events import Failure
 from mrtree.plan.stage import JobSpec, Stage
 from mrtree.runs import prepare
+from mrtree.runs.prepare import Prepared, copy_of_stdin
 from mrtree.sources.items import ListedItems
+from mrtree.sources.source import Page
 from mrtree.text import brief_repr
 from mrtree.worker.context import CallContext
 from mrtree.worker.errors import explain
@@ -87,17 +89,15 @@ class _Sampled(NamedTuple):
 def check(spec: JobSpec, inputs: Sequence[str], options: Options) -> list[Checked]:
     loaded = prepare.load_job(spec, options)
     stages = loaded.plan.stages
-    if spec.kind == "pipeline" or loaded.plan.shape != "pairs":
+    if loaded.plan.shape == "raw" or (loaded.plan.uses_model and stages[0].map_version):
         raise UsageError("check is for a Job; a model's answers differ each time. Try: mrtree run --dry-run")
     job = prepare.prepare(loaded, inputs, options)
-    names = job.manifest.names
-    chosen = range(len(names)) if options.limit else range(0, len(names), -(-len(names) // _INPUTS) or 1)
-    whole = ListedItems("", names, job.manifest.roots)
-    roots = [(at, whole.root(item)) for at, item in enumerate(chosen)]
-    job = replace(job, manifest=replace(job.manifest, names=[names[it] for it in chosen], roots=roots))
     checked: list[Checked] = []
-    with scratch_store(None) as (database, scratch), calling(job, database, scratch) as caller:
-        sample = _first_calls(caller, first_items(job, database, scratch))
+    with (
+        scratch_store(None) as (database, scratch),
+        calling(job, database, scratch, copy_of_stdin(job, scratch)) as caller,
+    ):
+        sample = _first_calls(caller, list(caller.items(_sample_of(job), database)))
         with prepare.muted():
             for index, stage in enumerate(stages):
                 if stage.name == "reduce":
@@ -112,11 +112,21 @@ def check(spec: JobSpec, inputs: Sequence[str], options: Options) -> list[Checke
     return checked
 
 
-def _first_calls(caller: Caller, items: ListedItems) -> Iterator[_Sampled | Raises]:
-    for item in range(items.count):
+def _sample_of(job: Prepared) -> Prepared:
+    """Return the job with some of its inputs, from all through them. With --limit, those are the sample."""
+    if job.options.limit or not job.listing:
+        return job
+    listed = [(name, page.root) for page in job.listing.pages() for name in page.names]
+    chosen = listed[:: -(-len(listed) // _INPUTS) or 1]
+    return replace(job, listing=None, pages=[Page([name], root, None, {}) for name, root in chosen])
+
+
+def _first_calls(caller: Caller, leaves: list[ListedItems]) -> Iterator[_Sampled | Raises]:
+    every = [(items, item) for items in leaves for item in range(items.count)]
+    for items, item in every:
         try:
             both = zip(caller.arguments(0, items, item), caller.arguments(0, items, item), strict=True)
-            for (call, one), (_, other) in islice(both, max(_CALLS // items.count, 1)):
+            for (call, one), (_, other) in islice(both, max(_CALLS // len(every), 1)):
                 input, line, _ = items.place(call.position(), caller.blocks)
                 yield _Sampled(Failure("", input, line, "").place, call, (one, other))
         except (CallError, OSError) as error:

@@ -8,13 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from mrtree.blocks.folds import Broken, Fold
+from mrtree.deps.format_1 import Format1Keys
 from mrtree.errors import MrtreeError
-from mrtree.loader import make_importable
-from mrtree.runs import commands, prepare, runner, versions
+from mrtree.runs import commands, prepare
 from mrtree.runs.prepare import Prepared
-from mrtree.sources.manifest import Manifest
+from mrtree.runs.versions import RunVersions, saved_versions
 from mrtree.store.jobs import StoredJob
-from mrtree.store.results import CodeVersion
 from mrtree.worker.errors import explain
 
 
@@ -31,8 +30,7 @@ class Unshown:
 @dataclass(frozen=True)
 class _Current:
     job: Prepared  # with no inputs
-    eras: list[CodeVersion]
-    changes: list[str]
+    versions: RunVersions
 
 
 class Reloaded:
@@ -40,37 +38,37 @@ class Reloaded:
 
     def __init__(self, stored: StoredJob) -> None:
         self._stored, self._record = stored, stored.record
-        self.saved_eras = runner.saved_eras(stored.record)
+        self.saved_versions = saved_versions(stored.record)
 
     def allow_its_classes(self) -> None:
         """A stored value may be of a class that the job file defines."""
         with suppress(OSError):
-            make_importable(self._record.spec, {})
+            self._record.spec.allow_its_classes()
 
     @cached_property
     def _current(self) -> _Current | str:
         record = self._record
-        if record.kind == "pickle":
+        if record.from_python:
             return "the job was run from Python"
         try:
             options = replace(commands.saved_options(record, {}), engine="local", address=None)
             commands.enter_folder(record)
             loaded = prepare.load_job(record.spec, options)
-            job = Prepared(loaded, options, Manifest([], [], 0, ()), str(self._stored.folder))
-            grounds = versions.grounds(loaded)
+            job = Prepared(loaded, options, str(self._stored.folder))
+            return _Current(job, RunVersions(job, self._stored.database, record))
         except MrtreeError as error:
             return str(error).partition("\n")[0]
-        eras = runner.current_eras(job, grounds, record.epoch)
-        return _Current(job, eras, versions.changes(record.grounds, grounds))
+
+    def format_1(self, stage: int) -> Format1Keys | None:
+        return None if isinstance(now := self._current, str) else now.versions.format_1[stage]
 
     def job(self, stage: int, part: str) -> Prepared | str:
         """The job, if that `part` ("map" or "reduce") of a stage's code is still what ran. Or why not."""
         if isinstance(now := self._current, str):
             return now
-        then = self.saved_eras[stage][0]
-        if stage < len(now.eras) and getattr(now.eras[stage], part) == getattr(then, part):
+        if now.versions.is_unchanged(stage, part):
             return now.job
-        return f"{' and '.join(now.changes[:3]) or 'the job'} changed after the run"
+        return f"{' and '.join(now.versions.changes[:3]) or 'the job'} changed after the run"
 
     def fold(self, stage: int) -> Fold | None:
         job = self.job(stage, "reduce")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -9,19 +10,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from mrtree import formats
 from mrtree.errors import MrtreeError
 from mrtree.inspection.calling import Caller, calling
 from mrtree.inspection.reloading import Reloaded
-from mrtree.inspection.stored import StoredTree, marked, run_of, stored_marks
+from mrtree.inspection.stored import StoredTree, run_of
 from mrtree.plan.tree import Shard
-from mrtree.runs import prepare, stages
+from mrtree.runs import prepare
 from mrtree.runs.prepare import Prepared
+from mrtree.sources import stamps
 from mrtree.sources.items import Items, ListedItems, StoredItems
-from mrtree.sources.manifest import Manifest
-from mrtree.store import records
+from mrtree.sources.source import Page
+from mrtree.store import addresses, records
 from mrtree.store.jobs import StoredJob
 from mrtree.worker.call_cache import CachedCall
 from mrtree.worker.errors import explain
+from mrtree.worker.messages import CallLookUp
 
 
 @dataclass
@@ -41,13 +45,13 @@ class Remapper:
         self, job: StoredJob, started: list[StoredTree], stage: int, code: Reloaded, stack: ExitStack
     ) -> None:
         self._job, self._started, self._stage, self._stack = job, started, stage, stack
-        self._eras = tuple(era.map for era in code.saved_eras[stage])
+        self._versions = tuple(it.map for it in code.saved_versions[stage])
         self._code = code
         self.calls = 0  # that were made, not recalled
 
     @cached_property
     def _prepared(self) -> Prepared | str:
-        if self._job.record.kind == "shell":
+        if self._job.record.runs_commands:
             return "a command may have effects"
         return self._code.job(self._stage, "map")
 
@@ -59,31 +63,53 @@ class Remapper:
     def _caller(self) -> Caller:
         assert not isinstance(self._prepared, str)
         scratch = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="mrtree-"))
-        return self._stack.enter_context(calling(self._prepared, self._job.database, scratch))
+        return self._stack.enter_context(
+            calling(self._prepared, self._job.database, scratch, f"{self._job.folder}/stdin")
+        )
 
     @cached_property
-    def _items(self) -> Items:
-        job, prepared = self._job, self._prepared
-        assert not isinstance(prepared, str)
+    def _look_up(self) -> CallLookUp:
+        found = (key[-1] for it in self._versions for key in self._job.database.keys(addresses.reads(it)))
+        return CallLookUp(tuple(sorted(set(found))), self._code.format_1(self._stage))
+
+    @cached_property
+    def _rows_before(self) -> StoredItems:
+        job, before = self._job, self._started[self._stage - 1]
+        single = formats.mode(job.record.stages[self._stage].each).one_call
+        if before.stage.keyed:
+            return StoredItems.by_keys(run_of(job, before, before.root) or (), single)
+        return StoredItems.of([("", run_of(job, before, it) or ()) for it in before.root.leaves()], single)
+
+    def _items_of(self, leaf: Shard) -> Iterator[tuple[str, Items, int | None]]:
+        """Yield the name of each of a leaf's items, with its number among some items unless it has changed."""
         if self._stage:
-            before, each = self._started[self._stage - 1], job.record.stages[self._stage].each
-            if before.stage.keyed:
-                return StoredItems.by_keys(each, run_of(job, before, before.root) or ())
-            return StoredItems.of(each, [("", run_of(job, before, it) or ()) for it in before.root.leaves()])
-        names, roots = records.read_manifest(job.database, bytes.fromhex(job.record.manifest))
-        manifest = Manifest(list(names), roots, 0, ())
-        stdin = f"{job.folder}/stdin" if manifest.has_stdin else None
-        cache = stages.RangeCache(job.database)
-        return stages.listed_items(prepared.loaded, manifest, prepared.options, stdin, map, cache)
+            yield from (("", self._rows_before, item) for item in range(leaf.start, leaf.stop))
+            return
+        job, block = self._job, self._started[0].records[leaf.path].items
+        if not block:
+            yield from self._format_1_items(leaf)
+            return
+        items = ListedItems.load(
+            job.blocks.get(bytes.fromhex(block)), leaf.start, stdin=f"{job.folder}/stdin"
+        )
+        for item in range(leaf.start, leaf.stop):
+            yield items.input(item), items, None if _has_changed(items, item) else item
 
-    @cached_property
-    def _now(self) -> list[tuple[str, int | None]]:
-        """Each item of the run, and its number now, unless it has changed."""
-        items = self._items
-        if not isinstance(items, ListedItems):
-            return [("", item) for item in range(items.count)]
-        present = {it: item for item, it in enumerate(marked(items.names, items.marks))}
-        return [(it[0], present.get(it)) for it in stored_marks(self._job.database, self._job.record)]
+    def _format_1_items(self, leaf: Shard) -> Iterator[tuple[str, Items, int | None]]:
+        """Format 1 did not store a leaf's items, so its inputs are probed again."""
+        record, database, prepared = self._job.record, self._job.database, self._prepared
+        assert not isinstance(prepared, str)
+        names = records.read_format_1_items(database, bytes.fromhex(record.marks or ""))
+        wanted = set(names[leaf.start : leaf.stop])
+        stored = records.manifest_pages(database, bytes.fromhex(record.manifest))
+        pages = [Page([name], root, None, {}) for some, root in stored for name in some if name in wanted]
+        position = names.index(names[leaf.start])  # of the first item of those inputs
+        for items in self._caller.items(replace(prepared, pages=pages), database):
+            for item, name in enumerate(items.names):
+                if leaf.start <= position < leaf.stop or names.count(name) == 1:
+                    changed = items.stamps and items.stamp(item)[2] > record.updated * 1e9
+                    yield name, items, None if changed else item
+                position += 1
 
     @cached_property
     def _failed(self) -> set[tuple[Any, ...]]:
@@ -93,23 +119,23 @@ class Remapper:
     def gifts(self, leaf: Shard, key: Any) -> list[Contribution]:
         found: dict[str, Contribution] = {}
         with prepare.muted():
-            for name, item in self._now[leaf.start : leaf.stop]:
-                for gift in self._of_item(name, item, key):
+            for name, items, item in self._items_of(leaf):
+                for gift in self._of_item(name, items, item, key):
                     whole = found.setdefault(gift.name, replace(gift, values=[], lines=[]))
                     whole.values += gift.values
                     whole.lines += gift.lines
                     whole.trouble = whole.trouble or gift.trouble
         return list(found.values())
 
-    def _of_item(self, name: str, item: int | None, key: Any) -> Iterator[Contribution]:
+    def _of_item(self, name: str, items: Items, item: int | None, key: Any) -> Iterator[Contribution]:
         if (name, None, None) in self._failed:
             return
         if item is None:
             yield Contribution(name, trouble="changed after the run")
             return
-        caller, items = self._caller, self._items
+        caller = self._caller
         try:
-            for call, argument in caller.arguments(self._stage, items, item, self._eras):
+            for call, argument in caller.arguments(self._stage, items, item, self._versions, self._look_up):
                 if self._failed and tuple(items.place(call.position(), caller.blocks)) in self._failed:
                     continue
                 self.calls += type(argument) is not CachedCall
@@ -120,3 +146,13 @@ class Remapper:
             raise
         except Exception as error:
             yield Contribution(name or "a row", trouble=f"fails now: {explain(error, detailed=False).error}")
+
+
+def _has_changed(items: ListedItems, item: int) -> bool:
+    """Return whether a local file is not as it was in the run. Reading any other input checks that itself."""
+    if not items.stamps or not stamps.is_local(stamp := items.stamp(item)):
+        return False
+    try:
+        return not stamps.matches(os.stat(items.location(item)), stamp)
+    except OSError:
+        return True

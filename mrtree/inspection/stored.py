@@ -14,10 +14,8 @@ from mrtree.blocks.keys import rank
 from mrtree.errors import MrtreeError, UsageError
 from mrtree.plan.events import shard_path
 from mrtree.plan.tree import Shard
-from mrtree.sources.items import MARK
-from mrtree.store.database import Database
 from mrtree.store.jobs import StoredJob
-from mrtree.store.records import JobRecord, ShardRecord, StageRecord, read_marks
+from mrtree.store.records import ShardRecord, StageRecord
 
 
 @dataclass(frozen=True)
@@ -108,13 +106,3 @@ def _decoded(job: StoredJob, data: bytes) -> Columns:
 
 class MissingClass(MrtreeError):
     """A stored value is of a class that can no longer be imported."""
-
-
-def marked(names: list[str], marks: bytes) -> Iterator[tuple[str, bytes]]:
-    """Each item's input, with what tells one state of the item from another."""
-    return ((name, marks[at * MARK : (at + 1) * MARK]) for at, name in enumerate(names))
-
-
-def stored_marks(database: Database, record: JobRecord) -> list[tuple[str, bytes]]:
-    """The first stage's items as the latest run found them."""
-    return list(marked(*read_marks(database, bytes.fromhex(record.marks)))) if record.marks else []

@@ -1,4 +1,4 @@
-"""From a recipe to a program. The coordinator and every worker each do this for themselves."""
+"""The loader, which builds a job's plan from its spec. The coordinator and every worker each do so."""
 
 from __future__ import annotations
 
@@ -6,24 +6,30 @@ import os
 import pickle
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 from mrtree import jobs
-from mrtree.deps import modules
+from mrtree.deps import FileDependency, Revision, Value, Variable, modules
 from mrtree.errors import MrtreeError, UsageError
 from mrtree.job import Job, compile_job
 from mrtree.loader.parameters import call_with
 from mrtree.options import Options
-from mrtree.plan.stage import JobSpec, LoadedJob, ModuleSources, Plan
+from mrtree.plan.stage import Dependency, JobSpec, LoadedJob, ModuleSources, Plan
 from mrtree.worker.errors import explain
 
 JOB_MODULE = "mrtree_job"  # stored values name their classes by it, so it must not change
-_MODEL_OPTIONS = ("model", "api_base", "context_tokens", "token_budget")
-
-
-Loaded = LoadedJob
+_MODEL_OPTIONS = (
+    "model",
+    "api_base",
+    "context_tokens",
+    "token_budget",
+    "price",
+    "budget",
+    "model_option",
+    "reader",
+)
 
 
 def spec_for(job: str, settings: Mapping[str, str]) -> JobSpec:
@@ -56,18 +62,19 @@ def job_name(spec: JobSpec) -> str:
     return spec.target or spec.kind
 
 
-def job_folder(spec: JobSpec) -> str | None:
-    return os.path.dirname(_path_and_name(spec.target)[0]) if spec.kind in ("file", "pipeline") else None
-
-
-def load(spec: JobSpec, options: Options, sources: ModuleSources | None = None) -> Loaded:
-    """A worker passes the `sources` that the coordinator read."""
-    reading = sources is None
+def load(spec: JobSpec, options: Options, sources: ModuleSources | None = None) -> LoadedJob:
+    """Build a job's plan. A worker passes the `sources` that the coordinator read."""
+    in_worker = sources is not None
     sources = sources or {}
-    if not reading and sources:
+    if in_worker and sources:
         modules.Importer(sources).install()
     try:
-        plan = _build(spec, options, sources).given(options)
+        if spec.kind == "shell":
+            plan, payload = _function("mrtree.shell:load")(spec.settings, options, spec.payload * in_worker)
+            spec = replace(spec, payload=payload)
+        else:
+            plan = _build(spec, options, sources)
+        plan = plan.given(options)
     except UsageError as error:
         if spec.kind == "file" and (cause := explain(error)).detail:  # the job file's own mistake
             raise MrtreeError(f"cannot load {job_name(spec)}: {cause.error.partition(': ')[2]}") from None
@@ -78,16 +85,63 @@ def load(spec: JobSpec, options: Options, sources: ModuleSources | None = None) 
         cause = explain(error)
         what = _path_and_name(spec.target)[0] or "the job"
         raise MrtreeError(f"cannot load {what}: {cause.error}\n{cause.detail}".rstrip()) from None
-    if options.split_size and plan.stages[0].each in ("file", "value", "object"):
-        raise UsageError(
-            f"--split-size is for lines, records and chunks; this job maps each {plan.stages[0].each}"
-        )
-    if reading:
-        modules.gather(sources, spec.modules)
     for name in () if plan.uses_model else _MODEL_OPTIONS:
-        if getattr(options, name) is not None:
+        if getattr(options, name) not in (None, ()):
             raise UsageError(f"--{name.replace('_', '-')} is for model jobs, and this job calls no model")
-    return Loaded(spec, plan, dict(sources))
+    if options.map_output or options.prune or options.stream:
+        from mrtree.worker.encode import with_map_output
+
+        plan = with_map_output(plan, options)
+    if not in_worker:
+        modules.gather(sources, spec.modules)
+        plan = _described(plan, spec, sources)
+    return LoadedJob(spec, plan, dict(sources))
+
+
+def _function(name: str) -> Any:
+    """Return "module:function" of a kind of job. Each kind is imported only when it is used."""
+    module, _, function = name.partition(":")
+    return getattr(import_module(module), function)
+
+
+def _described(plan: Plan, spec: JobSpec, sources: ModuleSources) -> Plan:
+    """Return the plan with all that follows from its kind, so that nothing else needs to know the kind."""
+    code: list[Dependency] = [
+        Value("the job file" if name == JOB_MODULE else f"the module {name}", source)
+        for name, (_, source) in sources.items()
+    ]
+    required, folder = list(plan.depends), ""
+    match spec.kind:
+        case "pickle":
+            code.append(Value("the job", spec.version))
+        case "builtin":
+            number = getattr(sys.modules[f"mrtree.jobs.{spec.target}"], "REVISION", 1)
+            code.append(Revision(f"{spec.target} job", number))
+        case "pipeline":
+            code.append(FileDependency("the pipeline file", spec.target))
+            required.append(spec.target)
+        case "shell":
+            required.append(".")
+    if spec.kind in ("file", "pipeline"):
+        folder = os.path.dirname(_path_and_name(spec.target)[0])
+    first, parameters = plan.stages[0], {} if spec.kind == "shell" else spec.settings
+    encoding, delimiter, *layout = vars(first.reading).values()
+    dependencies: list[Dependency] = [
+        *(Value(f"the parameter {name}", value) for name, value in parameters.items()),
+        *(FileDependency(f"the file {path}", path, folder) for path in plan.depends),
+        *map(Variable, plan.env),
+        Value("the reading options", (first.each, encoding, delimiter)),
+        *([Value("the table options", layout)] if any(it not in (None, ()) for it in layout) else ()),
+    ]
+    return replace(
+        plan,
+        name=job_name(spec),
+        code=tuple(code),
+        dependencies=(*plan.dependencies, *dependencies),
+        required_paths=tuple(required),
+        from_python=spec.kind == "pickle",
+        runs_commands=spec.kind == "shell",
+    )
 
 
 def make_importable(spec: JobSpec, sources: ModuleSources) -> None:
@@ -105,14 +159,8 @@ def make_importable(spec: JobSpec, sources: ModuleSources) -> None:
 def _build(spec: JobSpec, options: Options, sources: ModuleSources) -> Plan:
     found: Any
     match spec.kind:
-        case "shell":
-            from mrtree.shell import build as build_shell
-
-            return build_shell(spec.settings, options)
         case "pipeline":
-            from mrtree.llm.pipeline import build as build_pipeline
-
-            return build_pipeline(spec.target, options)
+            found = _function("mrtree.llm.pipeline:build")(spec.target, options)
         case "pickle":
             found = pickle.loads(spec.payload)
             found = found if isinstance(found, Job) else found(options)

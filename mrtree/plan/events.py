@@ -48,6 +48,8 @@ class RunStarted:
     id: str
     stages: tuple[str, ...]  # their names
     workers: int
+    budget: float | None = None  # in dollars
+    state_dir: str | None = None  # as it was given
 
 
 @dataclass(frozen=True)

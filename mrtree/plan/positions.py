@@ -1,4 +1,4 @@
-"""Where a call stands in a stage.
+"""Positions: numbers that say where a call stands in a stage.
 
 A position is `item * ITEM + offset`. An item that is mapped by one call has only the offset 0. In any other,
 the offset counts lines or rows, and some offsets have no call: a blank line, or the rest of a quoted cell.
@@ -23,13 +23,15 @@ def items_touched(start: int, stop: int) -> tuple[int, int]:
 
 
 class Spans:
-    """How many calls each item has. None stands for one each, and a negative number for a guess.
+    """The number of calls in each of `count` items, from the item `first` on.
 
-    An item whose calls are a guess is a stream: it can be read only from its start, so it is never cut.
+    None stands for one call each, and a negative number for a guess. An item whose calls are a guess can be
+    read only from its start, so it is never shared between tasks. Tasks end at multiples of `step` calls,
+    counted from the start of an item or, where items are single calls, from `first`.
     """
 
-    def __init__(self, count: int, spans: Sequence[int] | None = None) -> None:
-        self.count, self._spans = count, spans
+    def __init__(self, count: int, spans: Sequence[int] | None = None, first: int = 0, step: int = 1) -> None:
+        self.count, self._spans, self._base, self._step = count, spans, first * ITEM, step
         self._before = [] if spans is None else [0, *accumulate(max(abs(span), 1) for span in spans)]
 
     @property
@@ -38,35 +40,38 @@ class Spans:
 
     @property
     def total(self) -> int:
-        return self.calls(0, self.count * ITEM)
-
-    def of(self, item: int) -> int:
-        return 1 if self._spans is None else self._spans[item]
+        return self.count if self._spans is None else self._before[-1]
 
     def after(self, position: int) -> int:
-        """The end of the call at `position`."""
+        """Return the end of the call at `position`."""
         return position + (ITEM if self._spans is None else 1)
 
     def calls(self, start: int, stop: int) -> int:
-        return self._calls_before(stop) - self._calls_before(start)
+        return self._calls_before(stop - self._base) - self._calls_before(start - self._base)
 
     def items(self, start: int, stop: int) -> float:
-        """How many items that is, for progress."""
-        return self._items_before(stop) - self._items_before(start)
+        """Return how many items lie between two positions, with fractions, for showing progress."""
+        return self._items_before(stop - self._base) - self._items_before(start - self._base)
 
-    def advance(self, start: int, stop: int, calls: int) -> int:
-        """Where a task of about so many calls ends: past `start`, and at an item's end if one is near."""
+    def advance(self, start: int, stop: int, calls: int, exactly: bool = False) -> int:
+        """Return where a task of about so many calls ends: past `start`, at an item's end if one is near.
+
+        With `exactly`, it may end between two multiples of `step`.
+        """
+        end = self._advance(start - self._base, max(calls, 1), 1 if exactly else self._step)
+        return min(stop, self._base + end)
+
+    def _advance(self, start: int, calls: int, step: int) -> int:
         if self._spans is None:
-            return min(stop, start + max(calls, 1) * ITEM)
-        target = self._calls_before(start) + max(calls, 1)
+            return -(-(start // ITEM + calls) // step) * step * ITEM
+        target = self._calls_before(start) + calls
         item = bisect_right(self._before, target) - 1
-        if item >= self.count:
-            return stop
-        if item > start // ITEM:
-            return min(stop, item * ITEM)
-        if self._spans[item] < 0 or self._before[item + 1] - target <= calls // 2:
-            return min(stop, (item + 1) * ITEM)
-        return min(stop, item * ITEM + target - self._before[item])
+        if item >= self.count or item > start // ITEM:
+            return item * ITEM
+        offset = -(-(target - self._before[item]) // step) * step
+        if self._spans[item] < 0 or self._spans[item] - offset <= calls // 2:
+            return (item + 1) * ITEM
+        return item * ITEM + offset
 
     def _calls_before(self, position: int) -> int:
         item, offset = divmod(position, ITEM)
@@ -76,4 +81,6 @@ class Spans:
 
     def _items_before(self, position: int) -> float:
         item, offset = divmod(position, ITEM)
-        return item + min(offset / max(abs(self.of(item)), 1), 0.99) if offset else item
+        if not offset or self._spans is None:
+            return item
+        return item + min(offset / max(abs(self._spans[item]), 1), 0.99)

@@ -1,357 +1,394 @@
 """The scheduler of one stage: a state machine with no I/O and no clock.
 
-Reports of tasks go in. Tasks come out of `take`, and what has changed out of `news`.
+Leaves and reports of tasks go in. Tasks come out of `take`, and what has changed comes out of `changes`.
 
-Every position of a leaf is in exactly one place: in a gap that waits for a task, ahead of a running `Map`, in
-a piece, or in a miss. A `Map` reports in order, so whatever it has not reported when it ends or dies is a
-gap again. A leaf with no gaps and no tasks is merged, and so is a shard whose children are done. Merges go
-first, then gaps in input order. A shard that `Known` has is skipped, which is all there is to resuming.
+Every position of a leaf is in exactly one place: in a pending range that waits for a task, ahead of a running
+`Map`, in a checkpoint, or in a failure. A `Map` reports in order, so whatever it has not reported when it
+ends or dies is pending again. A leaf with nothing pending or running is merged, and so is a shard whose
+children are done. Merges go first, then pending ranges in input order. A shard that the `ResultCache` has is
+skipped, which is all there is to resuming.
 
-How gaps are cut into tasks depends on timing. Nothing that is merged does: see `blocks.folds`.
+Leaves are mapped as they are added. The tree above them is built by `close`, when there are no more.
+Where a task ends depends on timing. The result does not: see `blocks.folds`.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
-from typing import NamedTuple, Protocol
 
 from mrtree.blocks.codec import Run
-from mrtree.plan.events import ShardState
-from mrtree.plan.failures import ALIKE, FailFastCheck, Tries
-from mrtree.plan.key_ranges import WIDEST, KeyRange, key_ranges, sorted_runs
+from mrtree.blocks.keys import Rank
+from mrtree.plan.failures import FailFastCheck, Tries, Verdict, blame, judge
+from mrtree.plan.key_ranges import WIDEST, KeyRange, key_ranges, sorted_runs, within
 from mrtree.plan.positions import ITEM, Spans, item_end
+from mrtree.plan.shards import (
+    FailureRecorded,
+    PartialMade,
+    ResultCache,
+    RowsReady,
+    ShardStatus,
+    StateChange,
+    TreeBuilt,
+)
 from mrtree.plan.stage import Policy
-from mrtree.plan.tasks import Checkpoint, Death, Map, Merge, Partial, TaskFailure, fingerprint
-from mrtree.plan.tree import Shard
+from mrtree.plan.tasks import Checkpoint, Death, Map, Merge, Partial, TaskFailure
+from mrtree.plan.tree import Leaf, Shard, tree_over
 
 _SHORTEST_TASK = 0.05  # seconds
 _FEW_RUNS = 4
-
-
-class ResultCache(Protocol):
-    """What is stored, and the fingerprints that it is stored under."""
-
-    def leaf_fingerprint(self, leaf: Shard, kept: bool) -> bytes: ...
-    def parent_fingerprint(self, shard: Shard, children: Sequence[bytes]) -> bytes: ...
-    def leaf(self, leaf: Shard) -> Partial | None: ...
-    def partial(self, fingerprint: bytes) -> Partial | None: ...
-    def checkpoints(self, leaf: Shard) -> list[Checkpoint]:
-        """In order, and not overlapping."""
-
-
-def with_failures(complete: bytes) -> bytes:
-    """Where a leaf is stored if some of its calls failed."""
-    return fingerprint(complete, "failed")
-
-
-@dataclass(eq=False)
-class ShardStatus:
-    """A shard's progress. Only the scheduler changes it."""
-
-    shard: Shard
-    parent: ShardStatus | None
-    children: list[ShardStatus] = field(default_factory=list)
-    state: ShardState = "waiting"
-    done: float = 0.0
-    reused: float = 0.0
-    seconds: float = 0.0
-    failures: list[TaskFailure] = field(default_factory=list)
-    partial: Partial | None = None
-    checkpoints: list[Checkpoint] = field(default_factory=list)
-    unfinished: int = 0  # its gaps and tasks; or its children; or, once it is reducing, its key ranges
-    ranges: list[Run] = field(default_factory=list)
-
-
-class PartialMade(NamedTuple):
-    """News: this partial is new."""
-
-    partial: Partial
-    start: int  # the position that its misses count from
-
-
-class FailureRecorded(NamedTuple):
-    """News: this has failed for good."""
-
-    node: ShardStatus
-    failure: TaskFailure
-
-
-StateChange = ShardStatus | PartialMade | FailureRecorded
 
 
 @dataclass(order=True)
 class _PendingRange:
     start: int
     stop: int = field(compare=False)
-    node: ShardStatus = field(compare=False)
+    leaf: ShardStatus = field(compare=False)
     tries: Tries = field(default=Tries(), compare=False)
     again: bool = field(default=False, compare=False)
 
 
 @dataclass
-class _Range:
-    node: ShardStatus
-    index: int
+class _PendingMerge:
+    shard: ShardStatus
     keys: KeyRange
     tries: Tries = field(default_factory=Tries)
 
 
 class Scheduler:
+    """Decides what runs next in one stage.
+
+    `keyed`: the stage has a fold. `writes`: each leaf's rows go to a file, by a merge task. `streams`: report
+    `RowsReady` too. Without `keeps_tree`, finished leaves are forgotten, so there may be any number of them.
+    Tasks end at multiples of `step` calls.
+    """
+
     def __init__(
-        self, root: Shard, spans: Spans, known: ResultCache, policy: Policy, *, keyed: bool, may_give_up: bool
+        self,
+        cache: ResultCache,
+        policy: Policy,
+        *,
+        keyed: bool,
+        fan_in: int = 40,
+        may_give_up: bool = False,
+        writes: bool = False,
+        streams: bool = False,
+        keeps_tree: bool = True,
+        step: int = 1,
     ) -> None:
-        self._spans, self._known, self._policy, self._keyed = spans, known, policy, keyed
-        self._news: list[StateChange] = []
-        self._ids = count()
-        self._gaps: list[_PendingRange] = []  # a heap
+        self._cache, self._policy, self._keyed, self._fan_in = cache, policy, keyed, fan_in
+        self._writes, self._streams, self._keeps_tree, self._step = writes, streams, keeps_tree, step
+        self._changes: list[StateChange] = []
+        self._task_ids, self._numbers = count(), count()
+        self._pending: list[_PendingRange] = []  # a heap
         self._retries: deque[_PendingRange] = deque()
-        self._merges: deque[_Range] = deque()
-        self._delayed: list[tuple[float, int, _PendingRange | _Range]] = []  # a heap
-        self._running: dict[
-            int, tuple[_PendingRange | _Range, int]
-        ] = {}  # with the position that it began at
-        self._unassigned = 0  # calls in `_gaps`
+        self._merges: deque[_PendingMerge] = deque()
+        self._delayed: list[tuple[float, int, _PendingRange | _PendingMerge]] = []  # a heap
+        self._running: dict[int, tuple[_PendingRange | _PendingMerge, int]] = {}  # with where it began
+        self._unassigned = 0  # calls in `_pending`
         self._per_call: float | None = None  # seconds
-        enough = max(ALIKE, policy.tolerate.allowed(spans.total) + 1)
-        self._doubt = FailFastCheck(enough if may_give_up and spans.total > enough else None)
+        self._fail_fast = FailFastCheck(may_give_up, policy.tolerate)
+        self._first_leaf: ShardStatus | None = None  # it waits until we know whether it is the root
+        self._closed = False
+        self._early_rows: dict[int, RowsReady] = {}  # by start; they wait for earlier positions
+        self._streamed = 0  # a position
+        self.shards: dict[int, ShardStatus] = {}  # by number: the leaves in order, then the others
+        self.root: ShardStatus | None = None
+        self.items = self.expected_calls = 0
         self.calls = 0  # that succeeded, in the leaves that are done
-        self.nodes: list[ShardStatus] = []  # parents first
-        self.root = self._grow(root, None)
-        for node in self.nodes:
-            if not node.shard.children:
-                self._open(node)
+        self.tallies: Counter[str] = Counter()  # of the leaves that are done
+
+    # Building the tree
+
+    def add_leaf(self, leaf: Leaf) -> ShardStatus:
+        """Add the next leaf in input order."""
+        shard = Shard("", 1, self.items, self.items + leaf.items)
+        spans = Spans(leaf.items, leaf.spans, self.items, self._step)
+        status = ShardStatus(next(self._numbers), shard, leaf, spans)
+        self.shards[status.number] = status
+        self.items += leaf.items
+        self.expected_calls += spans.total
+        self._fail_fast.set_size(self.expected_calls, final=False)
+        if self._keeps_tree and not status.number:
+            self._first_leaf = status
+        else:
+            self._open_first_leaf()
+            self._open(status)
+        return status
+
+    def close(self) -> None:
+        """Note that there are no more leaves, and build the tree above them. There must be at least one."""
+        self._closed = True
+        self._fail_fast.set_size(self.expected_calls, final=True)
+        if not self._keeps_tree:
+            return
+        leaves = list(self.shards.values())
+        names = [it.leaf.cut_name or it.leaf.last for it in leaves]
+        self.root = self._grow(tree_over([it.shard.stop for it in leaves], names, self._fan_in), iter(leaves))
+        self._changes.append(TreeBuilt(self.root))
+        ready = [it for it in self.shards.values() if it.children and not it.unfinished]
+        self._open_first_leaf()
+        for parent in ready:
+            self._join(parent)
+
+    def _grow(self, shard: Shard, leaves: Iterator[ShardStatus]) -> ShardStatus:
+        if not shard.children:
+            (status := next(leaves)).shard = shard
+            return status
+        status = ShardStatus(next(self._numbers), shard, Leaf(0), Spans(0))
+        self.shards[status.number] = status
+        status.children = [self._grow(child, leaves) for child in shard.children]
+        for child in status.children:
+            child.parent = status
+            status.unfinished += not child.has_ended
+        return status
+
+    def _open_first_leaf(self) -> None:
+        if leaf := self._first_leaf:
+            self._first_leaf = None
+            self._open(leaf)
 
     # What the coordinator asks
 
     @property
     def finished(self) -> bool:
-        return self.root.state in ("done", "failed")
+        return self.root.has_ended if self.root else self._closed and not self.shards
 
     @property
     def wake_at(self) -> float | None:
         return self._delayed[0][0] if self._delayed else None
 
     @property
-    def hopeless(self) -> tuple[int, TaskFailure] | None:
-        """How many calls failed alike, and the first. No call before that one is still to be heard of."""
-        if not (verdict := self._doubt.verdict):
-            return None
-        ahead = chain(self._gaps[:1], self._retries, (work for work, _ in self._running.values()))
-        return (
-            None
-            if any(isinstance(it, _PendingRange) and it.start < verdict[1].start for it in ahead)
-            else verdict
-        )
+    def running(self) -> int:
+        return len(self._running)
 
-    def news(self) -> list[StateChange]:
-        news, self._news = self._news, []
-        return news
+    @property
+    def gives_up(self) -> tuple[int, TaskFailure] | None:
+        """The fail-fast check's verdict, once no call before the first failed one is still to report."""
+        if not (verdict := self._fail_fast.verdict):
+            return None
+        ahead = chain(self._pending[:1], self._retries, (work for work, _ in self._running.values()))
+        waits = any(isinstance(it, _PendingRange) and it.start < verdict[1].start for it in ahead)
+        return None if waits else verdict
+
+    def changes(self) -> list[StateChange]:
+        changes, self._changes = self._changes, []
+        return changes
 
     def reached(self, task: int) -> int:
-        """The position that a running `Map` has reported up to."""
-        gap, _ = self._running[task]
-        assert isinstance(gap, _PendingRange)
-        return gap.start
+        """Return the position that a running `Map` has reported up to."""
+        pending, _ = self._running[task]
+        assert isinstance(pending, _PendingRange)
+        return pending.start
 
-    def take(self, now: float, slots: int) -> Map | Merge | None:
-        """The next task, if one is ready. `slots` is how many tasks run side by side."""
+    def take(self, now: float, slots: int, most: int = ITEM) -> Map | Merge | None:
+        """Return the next task, if one is ready. `slots` is how many tasks run side by side.
+
+        A map task gets about `most` calls at most.
+        """
         while self._delayed and self._delayed[0][0] <= now:
             self._ready(heapq.heappop(self._delayed)[2])
         if self._merges:
             return self._start_merge(self._merges.popleft())
         if self._retries:
             return self._start_map(self._retries.popleft())
-        if not self._gaps or (self._doubt.holds_back and self._delayed):
+        if not self._pending or (self._fail_fast.holds_back and self._delayed):
             return None
-        gap = heapq.heappop(self._gaps)
-        stop = self._spans.advance(gap.start, gap.stop, self._task_size(slots))
-        self._unassigned -= self._spans.calls(gap.start, gap.stop)
-        self._queue(gap.node, stop, gap.stop, gap.again)
-        return self._start_map(replace(gap, stop=stop))
+        pending = heapq.heappop(self._pending)
+        leaf, start = pending.leaf, pending.start
+        stop = leaf.spans.advance(start, pending.stop, min(self._task_size(slots), most))
+        self._unassigned -= leaf.spans.calls(start, pending.stop)
+        self._queue(leaf, stop, pending.stop, pending.again)
+        pending.stop = stop
+        return self._start_map(pending)
 
-    def tolerates_its_failures(self) -> bool:
-        failures = [failure for node in self.nodes for failure in node.failures if not failure.in_merge]
-        calls = self.calls + len(failures) if self.finished else self._spans.total
-        if self.finished and not self.calls and len(failures) > 1:  # what is left would be no answer
-            return False
-        # Nobody knows how many lines a lost item had, so such items are held to the same share of all items.
-        lost, allowed = sum(failure.whole for failure in failures), self._policy.tolerate.allowed
-        return len(failures) <= allowed(calls) and lost <= allowed(self._spans.count)
-
-    def refuse_failures(self) -> list[ShardStatus]:
-        """There were more than are tolerated. Returns the shards that have therefore failed after all."""
-        for node in reversed(self.nodes):
-            if node.state == "done" and (node.failures or any(it.state == "failed" for it in node.children)):
-                node.state = "failed"
-        return [node for node in reversed(self.nodes) if node.state == "failed"]
+    def verdict(self) -> Verdict:
+        """Judge the failures so far. If there are too many, the shards that hold them have failed."""
+        verdict = judge(
+            chain.from_iterable(it.failures for it in self.shards.values()),
+            self._policy.tolerate,
+            items=self.items,
+            calls=self.expected_calls,
+            succeeded=self.calls if self.finished else None,
+        )
+        if not verdict.tolerated:
+            for it in sorted(self.shards.values(), key=lambda it: it.shard.level):
+                if it.state == "done" and (it.failures or any(c.state == "failed" for c in it.children)):
+                    it.state = "failed"
+                    self._changes.append(it)
+        return verdict
 
     # What tasks report
 
     def succeeded(self) -> None:
-        """Some call has."""
-        self._doubt.dispel()
+        """Record that a call succeeded, which turns off the fail-fast check."""
+        self._fail_fast.turn_off()
 
     def mapped(self, task: int, checkpoint: Checkpoint) -> None:
-        gap = self._advance(task, checkpoint.start, checkpoint.stop)
+        """Record a map task's next checkpoint."""
+        pending = self._advance(task, checkpoint.start, checkpoint.stop)
         for failure in checkpoint.failures:
-            self._doubt.see(failure, first_try=True, last_try=True)
-        self._cover(gap.node, checkpoint)
+            self._fail_fast.see(failure, first_try=True, last_try=True)
+        self._cover(pending.leaf, checkpoint)
 
-    def missed(self, task: int, failure: TaskFailure, now: float) -> None:
+    def failed(self, task: int, failure: TaskFailure, now: float) -> None:
+        """Record that a map task's next call failed."""
         self._try_again(self._advance(task, failure.start, failure.stop), failure, now, died=False)
 
     def ended(self, task: int, seconds: float) -> None:
-        """A `Map` has, perhaps before its stop, so that the rest can be shared out anew."""
-        gap, began = self._running.pop(task)
-        assert isinstance(gap, _PendingRange)
-        if calls := self._spans.calls(began, gap.start):
+        """Record that a map task ended, and queue the part that it did not reach."""
+        pending, began = self._running.pop(task)
+        assert isinstance(pending, _PendingRange)
+        if calls := pending.leaf.spans.calls(began, pending.start):
             self._per_call = seconds / calls
-        gap.node.seconds += seconds
-        self._queue(gap.node, gap.start, gap.stop, gap.again)
-        self._settle(gap.node)
+        pending.leaf.seconds += seconds
+        self._queue(pending.leaf, pending.start, pending.stop, pending.again)
+        self._settle(pending.leaf)
 
     def merged(
-        self, task: int, run: Run, failures: Sequence[TaskFailure], seconds: float, now: float
+        self,
+        task: int,
+        run: Run,
+        failures: Sequence[TaskFailure],
+        seconds: float,
+        now: float,
+        reached: Rank | None = None,
     ) -> None:
-        work, _ = self._running.pop(task)
-        assert isinstance(work, _Range)
-        work.node.seconds += seconds
-        self._end_merge(work, run, failures, now, died=False)
+        """Record that a merge task ended. If it stopped before the key `reached`, queue the rest."""
+        merge, _ = self._running.pop(task)
+        assert isinstance(merge, _PendingMerge)
+        merge.shard.seconds += seconds
+        self._end_merge(merge, run, failures, now, died=False, reached=reached)
 
     def died(self, task: int, death: Death, now: float) -> None:
+        """Record that a task was lost with its worker."""
         work, _ = self._running.pop(task)
         if isinstance(work, _PendingRange):
             self._recover(work, death, now)
-            self._settle(work.node)
+            self._settle(work.leaf)
         elif death.cause is None:
             self._ready(work)
         else:
-            self._end_merge(
-                work, (), [TaskFailure(0, 0, death.cause, key=death.key)], now, died=not death.timed_out
-            )
+            failure = TaskFailure(0, 0, death.cause, key=death.key)
+            self._end_merge(work, (), [failure], now, died=not death.timed_out)
 
     # Mapping
 
-    def _grow(self, shard: Shard, parent: ShardStatus | None) -> ShardStatus:
-        self.nodes.append(node := ShardStatus(shard, parent, unfinished=len(shard.children)))
-        node.children = [self._grow(child, node) for child in shard.children]
-        return node
-
     def _open(self, leaf: ShardStatus) -> None:
-        if partial := self._known.leaf(leaf.shard):
+        stored, start, stop = self._cache.leaf(leaf), leaf.shard.start * ITEM, leaf.shard.stop * ITEM
+        if isinstance(stored, Partial):
             leaf.reused = leaf.shard.items
-            if partial.calls:
-                self._doubt.dispel()
-            for failure in partial.failures:
+            if stored.calls:
+                self._fail_fast.turn_off()
+            for failure in stored.failures:
                 self._record(leaf, failure)
-            self._finish(leaf, partial)
+            self._stream(start, stop, (stored.run,), stored.failures)
+            self._finish(leaf, stored)
             return
-        position = leaf.shard.start * ITEM
-        for checkpoint in self._known.checkpoints(leaf.shard):
-            self._queue(leaf, position, checkpoint.start)
+        for checkpoint in stored:
+            self._queue(leaf, start, checkpoint.start)
             self._cover(leaf, checkpoint)
-            position = checkpoint.stop
-        self._queue(leaf, position, leaf.shard.stop * ITEM)
+            start = checkpoint.stop
+        self._queue(leaf, start, stop)
         leaf.reused = leaf.done
         if not leaf.unfinished:
-            self._close(leaf)
+            self._close_leaf(leaf)
 
     def _task_size(self, slots: int) -> int:
-        """A fair share of what is left, so that tasks shrink toward the end and workers finish together."""
+        """Return a fair share of the calls that are left, so that workers finish together."""
         if self._policy.concurrency:
             return min(self._unassigned // slots, max(4 * self._policy.concurrency, 256))
+        if self._keeps_tree and not self._closed and not self._streams:  # more is coming
+            return self._unassigned
         if self._per_call is None:
-            return self._unassigned // (2 * slots) if slots > 1 else self._unassigned
-        return max(self._unassigned // slots, int(_SHORTEST_TASK / max(self._per_call, 1e-9)))
+            return 1 if self._streams else self._unassigned // (2 * slots) if slots > 1 else self._unassigned
+        shortest = int(_SHORTEST_TASK / max(self._per_call, 1e-9))
+        if self._streams:  # so that the earliest rows are always being worked on
+            return min(shortest, -(-self._unassigned // slots))
+        return max(self._unassigned // slots, shortest)
 
     def _queue(self, leaf: ShardStatus, start: int, stop: int, again: bool = False) -> None:
         if start < stop:
             leaf.unfinished += 1
-            self._unassigned += self._spans.calls(start, stop)
-            heapq.heappush(self._gaps, _PendingRange(start, stop, leaf, again=again))
+            self._unassigned += leaf.spans.calls(start, stop)
+            heapq.heappush(self._pending, _PendingRange(start, stop, leaf, again=again))
 
-    def _start_map(self, gap: _PendingRange) -> Map:
-        self._running[id := next(self._ids)] = gap, gap.start
-        if gap.node.state == "waiting":
-            gap.node.state = "mapping"
-            self._news.append(gap.node)
-        return Map(id, gap.node.shard.path, gap.start, gap.stop, gap.again, gap.tries.alone, gap.tries.clean)
+    def _start_map(self, pending: _PendingRange) -> Map:
+        self._running[id := next(self._task_ids)] = pending, pending.start
+        leaf, tries = pending.leaf, pending.tries
+        if leaf.state == "waiting":
+            leaf.state = "mapping"
+            self._changes.append(leaf)
+        return Map(id, leaf.number, pending.start, pending.stop, pending.again, tries.alone, tries.clean)
 
     def _advance(self, task: int, start: int, stop: int) -> _PendingRange:
-        gap, _ = self._running[task]
-        assert isinstance(gap, _PendingRange) and gap.start == start < stop <= gap.stop
-        gap.start = stop
-        return gap
+        pending, _ = self._running[task]
+        assert isinstance(pending, _PendingRange) and pending.start == start < stop <= pending.stop
+        pending.start = stop
+        return pending
 
     def _cover(self, leaf: ShardStatus, checkpoint: Checkpoint) -> None:
         if checkpoint.calls:
-            self._doubt.dispel()
+            self._fail_fast.turn_off()
+        items = leaf.spans.items(checkpoint.start, checkpoint.stop)
         leaf.checkpoints.append(checkpoint)
-        leaf.reused += (
-            self._spans.items(checkpoint.start, checkpoint.stop)
-            * checkpoint.recalled
-            / max(checkpoint.calls, 1)
-        )
-        leaf.done += self._spans.items(checkpoint.start, checkpoint.stop)
+        leaf.reused += items * checkpoint.recalled / max(checkpoint.calls, 1)
+        leaf.done += items
         for failure in checkpoint.failures:
             self._record(leaf, failure)
-        self._news.append(leaf)
+        self._stream(checkpoint.start, checkpoint.stop, checkpoint.runs, checkpoint.failures)
+        self._changes.append(leaf)
 
-    def _record(self, node: ShardStatus, failure: TaskFailure) -> None:
-        item = failure.start // ITEM
+    def _stream(self, start: int, stop: int, runs: tuple[Run, ...], failed: tuple[TaskFailure, ...]) -> None:
+        if self._streams and start < stop:
+            self._early_rows[start] = RowsReady(start, stop, runs, failed)
+            while ready := self._early_rows.pop(self._streamed, None):
+                self._changes.append(ready)
+                self._streamed = ready.stop
+
+    def _record(self, shard: ShardStatus, failure: TaskFailure) -> None:
         # Each task that has a part of an item finds out by itself that the item has failed.
-        if (
-            failure.whole
-            and not self._spans.single
-            and any(it.whole and it.start // ITEM == item for it in node.failures)
-        ):
-            return
-        node.failures.append(failure)
-        self._news.append(FailureRecorded(node, failure))
+        if failure.whole and not shard.spans.single:
+            item = failure.start // ITEM
+            if any(it.whole and it.start // ITEM == item for it in shard.failures):
+                return
+        shard.failures.append(failure)
+        self._changes.append(FailureRecorded(shard, failure))
 
-    def _try_again(self, gap: _PendingRange, failure: TaskFailure, now: float, died: bool) -> None:
-        tries = gap.tries.after(died)
+    def _try_again(self, pending: _PendingRange, failure: TaskFailure, now: float, died: bool) -> None:
+        leaf, tries = pending.leaf, pending.tries.after(died)
         wait = tries.wait(self._policy.retries, died, seed=failure.start // ITEM + failure.start)
-        self._doubt.see(failure, first_try=not gap.tries, last_try=wait is None)
+        self._fail_fast.see(failure, first_try=not pending.tries, last_try=wait is None)
         if wait is None:
-            gap.node.done += self._spans.items(failure.start, failure.stop)
-            self._record(gap.node, failure._replace(cause=tries.noted(failure.cause)))
-            self._news.append(gap.node)
+            failure = failure._replace(cause=tries.noted(failure.cause))
+            leaf.done += leaf.spans.items(failure.start, failure.stop)
+            self._record(leaf, failure)
+            self._stream(failure.start, failure.stop, (), (failure,))
+            self._changes.append(leaf)
         else:
-            gap.node.unfinished += 1
-            self._delay(_PendingRange(failure.start, failure.stop, gap.node, tries), now + wait)
+            leaf.unfinished += 1
+            self._delay(_PendingRange(failure.start, failure.stop, leaf, tries), now + wait)
 
-    def _recover(self, gap: _PendingRange, death: Death, now: float) -> None:
-        """The calls that were in flight are suspects. The rest of the task is simply done again."""
-        start, stop, cause = gap.start, gap.stop, death.cause
-        suspects: list[TaskFailure] = []
-        if cause and start < stop:
-            calls = [position for position in sorted(death.calls) if start <= position < stop]
-            middle = self._spans.advance(start, stop, self._spans.calls(start, stop) // 2)
-            if calls:
-                suspects = [TaskFailure(position, self._spans.after(position), cause) for position in calls]
-            elif death.reading is not None and start < item_end(death.reading):
-                first = max(start, death.reading // ITEM * ITEM)
-                suspects = [TaskFailure(first, min(stop, item_end(first)), cause, whole=True)]
-            elif middle == stop:
-                suspects = [TaskFailure(start, stop, cause, whole=stop != self._spans.after(start))]
-            else:  # it died between calls, so halve the task until the guilty one is alone in it
-                self._queue(gap.node, start, middle, again=True)
-                start = middle
+    def _recover(self, pending: _PendingRange, death: Death, now: float) -> None:
+        """Retry the calls that are blamed for a death, and queue the rest of the lost task again."""
+        leaf, start = pending.leaf, pending.start
+        suspects, middle = blame(death, start, pending.stop, leaf.spans)
+        if middle is not None:
+            self._queue(leaf, start, middle, again=True)
+            start = middle
         for failure in suspects:
-            self._queue(gap.node, start, failure.start, again=True)
-            self._try_again(gap, failure, now, died=not death.timed_out)
+            self._queue(leaf, start, failure.start, again=True)
+            self._try_again(pending, failure, now, died=not death.timed_out)
             start = failure.stop
-        self._queue(gap.node, start, stop, again=True)
+        self._queue(leaf, start, pending.stop, again=True)
 
-    def _delay(self, work: _PendingRange | _Range, until: float) -> None:
-        heapq.heappush(self._delayed, (until, next(self._ids), work))
+    def _delay(self, work: _PendingRange | _PendingMerge, until: float) -> None:
+        heapq.heappush(self._delayed, (until, next(self._task_ids), work))
 
-    def _ready(self, work: _PendingRange | _Range) -> None:
+    def _ready(self, work: _PendingRange | _PendingMerge) -> None:
         if isinstance(work, _PendingRange):
             self._retries.append(work)
         else:
@@ -360,112 +397,141 @@ class Scheduler:
     def _settle(self, leaf: ShardStatus) -> None:
         leaf.unfinished -= 1
         if not leaf.unfinished:
-            self._close(leaf)
+            self._close_leaf(leaf)
 
-    def _close(self, leaf: ShardStatus) -> None:
+    def _close_leaf(self, leaf: ShardStatus) -> None:
         lost = {failure.start // ITEM for failure in leaf.failures if failure.whole}
         checkpoints = [
-            checkpoint
-            for checkpoint in sorted(leaf.checkpoints, key=lambda checkpoint: checkpoint.start)
-            if checkpoint.start // ITEM not in lost or checkpoint.stop > item_end(checkpoint.start)
+            it
+            for it in sorted(leaf.checkpoints, key=lambda it: it.start)
+            if it.start // ITEM not in lost or it.stop > item_end(it.start)
         ]
         leaf.checkpoints = []
-        leaf.failures = sorted(
-            failure for failure in leaf.failures if failure.whole or failure.start // ITEM not in lost
+        leaf.failures = sorted(it for it in leaf.failures if it.whole or it.start // ITEM not in lost)
+        tallies: Counter[str] = Counter()
+        for name, amount in chain.from_iterable(it.tallies for it in checkpoints):
+            tallies[name] += amount
+        partial = replace(
+            self._cache.new_leaf(leaf, checkpoints),
+            calls=sum(it.calls for it in checkpoints),
+            failures=tuple(leaf.failures),
+            tallies=tuple(tallies.items()),
         )
-        home = identity = self._known.leaf_fingerprint(
-            leaf.shard, any(checkpoint.kept for checkpoint in checkpoints)
-        )
-        if leaf.failures:
-            identity = fingerprint(
-                home, [failure.start - leaf.shard.start * ITEM for failure in leaf.failures]
-            )
-            home = with_failures(home)
-        keeps = [checkpoint.address for checkpoint in checkpoints if checkpoint.lasting or leaf.failures]
-        keeps += chain.from_iterable(checkpoint.keeps for checkpoint in checkpoints)
-        calls = sum(checkpoint.calls for checkpoint in checkpoints)
-        partial = Partial(home, identity, (), calls, tuple(leaf.failures), tuple(keeps))
-        runs = (run for checkpoint in checkpoints for run in checkpoint.runs)
-        self._reduce(leaf, partial, runs, sealed=all(checkpoint.sealed for checkpoint in checkpoints))
+        runs = [run for it in checkpoints for run in it.runs]
+        if not self._writes:
+            self._reduce(leaf, partial, runs, sealed=all(it.sealed for it in checkpoints))
+        elif lost or not leaf.shard.items or (leaf.failures and not any(self._policy.tolerate)):
+            self._create(leaf, partial)  # no file is written for an input that is incomplete
+        else:
+            self._begin_merge(leaf, partial, [KeyRange(None, None, tuple(runs))])
 
     # Reducing
 
-    def _reduce(self, node: ShardStatus, partial: Partial, parts: Iterable[Run], sealed: bool) -> None:
+    def _reduce(self, shard: ShardStatus, partial: Partial, parts: Iterable[Run], sealed: bool) -> None:
         runs = [run for part in parts for run in (sorted_runs(part) if self._keyed else [part]) if run]
-        if not self._keyed or not runs or (node.parent and sealed and len(runs) <= self._unmerged(node)):
-            self._create(node, replace(partial, run=tuple(chain.from_iterable(runs))))
-            return
-        node.state, node.partial = "reducing", partial
-        ranges = [_Range(node, index, keys) for index, keys in enumerate(key_ranges(runs))]
-        node.ranges, node.unfinished = [()] * len(ranges), len(ranges)
-        self._news.append(node)
-        for work in ranges:
-            if len(ranges) > 1 and (stored := self._known.partial(self._range_fingerprint(work))):
-                self._fill(work, stored.run)
-            else:
-                self._merges.append(work)
+        if self._keyed and runs and (shard.is_root or not sealed or len(runs) > self._unmerged(shard)):
+            self._begin_merge(shard, partial, key_ranges(runs))
+        else:
+            self._create(shard, replace(partial, run=tuple(chain.from_iterable(runs))))
 
-    def _unmerged(self, node: ShardStatus) -> int:
-        """How many runs a shard may pass up as they are. Merging a few costs more than it saves above."""
-        assert node.parent
-        return 1 if node.children else min(_FEW_RUNS, max(1, WIDEST // len(node.parent.children)))
+    def _unmerged(self, shard: ShardStatus) -> int:
+        """Return how many runs a shard may pass up as they are. Merging a few costs more than it saves."""
+        siblings = len(shard.parent.children) if shard.parent else self._fan_in
+        return 1 if shard.children else min(_FEW_RUNS, max(1, WIDEST // siblings))
 
-    def _range_fingerprint(self, work: _Range) -> bytes:
-        assert work.node.partial
-        return fingerprint(work.node.partial.identity, work.keys.low, work.keys.high)
+    def _begin_merge(self, shard: ShardStatus, partial: Partial, ranges: Sequence[KeyRange]) -> None:
+        shard.state, shard.partial = "reducing", partial
+        shard.unfinished = shard.key_ranges = len(ranges)
+        self._changes.append(shard)
+        for keys in ranges:
+            self._queue_merge(_PendingMerge(shard, keys))
 
-    def _start_merge(self, work: _Range) -> Merge:
-        self._running[id := next(self._ids)] = work, 0
-        shard, (low, high, runs), tries = work.node.shard, work.keys, work.tries
-        leaf, root = not shard.children, not work.node.parent
-        return Merge(id, shard.path, runs, low, high, leaf, root, tries.alone, tries.clean)
+    def _queue_merge(self, merge: _PendingMerge) -> None:
+        """Queue a key range, without the first parts of it that are stored."""
+        while stored := self._cache.partial(self._key_range_key(merge)):
+            if stored.reached is None:
+                self._fill(merge, stored.run)
+                return
+            first, merge = merge, self._rest_of(merge, stored.reached)
+            self._fill(first, stored.run)
+        self._merges.append(merge)
+
+    def _key_range_key(self, merge: _PendingMerge) -> bytes:
+        assert merge.shard.partial
+        return self._cache.key_range_key(merge.shard.partial.identity, merge.keys.low, merge.keys.high)
+
+    def _rest_of(self, merge: _PendingMerge, low: Rank) -> _PendingMerge:
+        _, high, runs = merge.keys
+        merge.shard.unfinished += 1
+        merge.shard.key_ranges += 1
+        rest = tuple(filter(None, (within(run, low, high) for run in runs)))
+        return _PendingMerge(merge.shard, KeyRange(low, high, rest))
+
+    def _start_merge(self, merge: _PendingMerge) -> Merge:
+        self._running[id := next(self._task_ids)] = merge, 0
+        shard, (low, high, runs), tries = merge.shard, merge.keys, merge.tries
+        is_leaf = not shard.children
+        return Merge(id, shard.number, runs, low, high, is_leaf, shard.is_root, tries.alone, tries.clean)
 
     def _end_merge(
-        self, work: _Range, run: Run, failures: Sequence[TaskFailure], now: float, died: bool
+        self,
+        merge: _PendingMerge,
+        run: Run,
+        failures: Sequence[TaskFailure],
+        now: float,
+        died: bool,
+        reached: Rank | None = None,
     ) -> None:
+        if reached is not None:
+            self._queue_merge(self._rest_of(merge, reached))
         if failures:
-            work.tries = work.tries.after(died)
-            if (wait := work.tries.wait(self._policy.retries, died, work.index)) is not None:
-                self._delay(work, now + wait)
+            if reached is not None:
+                merge.keys = merge.keys._replace(high=reached)
+            merge.tries = merge.tries.after(died)
+            if (wait := merge.tries.wait(self._policy.retries, died, merge.shard.unfinished)) is not None:
+                self._delay(merge, now + wait)
                 return
             for failure in failures:
-                self._record(work.node, failure._replace(cause=work.tries.noted(failure.cause)))
-        elif len(work.node.ranges) > 1:
-            home = self._range_fingerprint(work)
-            self._news.append(PartialMade(Partial(home, home, run), 0))
-        self._fill(work, run)
+                self._record(merge.shard, failure._replace(cause=merge.tries.noted(failure.cause)))
+        elif merge.shard.key_ranges > 1:
+            key = self._key_range_key(merge)
+            self._changes.append(PartialMade(Partial(key, key, run, reached=reached), 0))
+        self._fill(merge, run)
 
-    def _fill(self, work: _Range, run: Run) -> None:
-        node = work.node
-        node.ranges[work.index] = run
-        node.unfinished -= 1
-        if node.unfinished:
-            if node.children:
-                node.done = 1 - node.unfinished / len(node.ranges)
-                self._news.append(node)
+    def _fill(self, merge: _PendingMerge, run: Run) -> None:
+        shard = merge.shard
+        shard.merged[merge.keys.low or ()] = run
+        shard.unfinished -= 1
+        if shard.unfinished:
+            if shard.children:
+                shard.done = 1 - shard.unfinished / shard.key_ranges
+                self._changes.append(shard)
             return
-        assert node.partial
-        partial = replace(node.partial, run=tuple(chain.from_iterable(node.ranges)))
-        node.ranges = []
-        if any(failure.in_merge for failure in node.failures):
-            # Nothing ever looks for this fingerprint, so the merge is made again.
-            broken = fingerprint(partial.identity, "broken", [ref.id for ref in partial.run])
-            partial = replace(partial, fingerprint=broken, identity=broken)
-        self._create(node, partial)
+        assert shard.partial
+        runs = [shard.merged[low] for low in sorted(shard.merged)]
+        partial = replace(shard.partial, run=tuple(chain.from_iterable(runs)))
+        shard.merged = {}
+        if any(failure.in_merge for failure in shard.failures):
+            key = self._cache.broken_key(partial)
+            partial = replace(partial, fingerprint=key, identity=key)
+        self._create(shard, partial)
 
-    def _create(self, node: ShardStatus, partial: Partial) -> None:
-        self._news.append(PartialMade(partial, node.shard.start * ITEM))
-        self._finish(node, partial)
+    def _create(self, shard: ShardStatus, partial: Partial) -> None:
+        self._changes.append(PartialMade(partial, shard.shard.start * ITEM))
+        self._finish(shard, partial)
 
-    def _finish(self, node: ShardStatus, partial: Partial) -> None:
-        node.partial = replace(partial, keeps=(), failures=())
-        node.done = 1 if node.children else node.shard.items
+    def _finish(self, shard: ShardStatus, partial: Partial) -> None:
+        shard.partial = replace(partial, keeps=(), failures=())
+        shard.done = 1 if shard.children else shard.shard.items
         tolerant = any(self._policy.tolerate)
-        failed = any(failure.in_merge or not tolerant for failure in node.failures)
-        node.state = "failed" if failed or any(child.state == "failed" for child in node.children) else "done"
+        failed = any(failure.in_merge or not tolerant for failure in shard.failures)
+        shard.state = "failed" if failed or any(it.state == "failed" for it in shard.children) else "done"
         self.calls += partial.calls
-        self._news.append(node)
-        if parent := node.parent:
+        self.tallies.update(dict(partial.tallies))
+        self._changes.append(shard)
+        if not self._keeps_tree:
+            del self.shards[shard.number]
+        elif parent := shard.parent:
             parent.unfinished -= 1
             if not parent.unfinished:
                 self._join(parent)
@@ -475,9 +541,9 @@ class Scheduler:
         if self._keyed:  # nothing reads these runs again, and they are most of the coordinator's memory
             for child, partial in zip(parent.children, partials, strict=True):
                 child.partial = replace(partial, run=())
-        home = self._known.parent_fingerprint(parent.shard, [partial.identity for partial in partials])
-        if stored := self._known.partial(home):
+        key = self._cache.parent_key(parent.shard, [partial.identity for partial in partials])
+        if stored := self._cache.partial(key):
             parent.reused = 1
             self._finish(parent, stored)
         else:
-            self._reduce(parent, Partial(home, home, ()), (partial.run for partial in partials), sealed=True)
+            self._reduce(parent, Partial(key, key, ()), (partial.run for partial in partials), sealed=True)

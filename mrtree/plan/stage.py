@@ -7,7 +7,7 @@ input. The first stage reads the inputs, and each later one reads the result of 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -125,8 +125,8 @@ class Stage:
     keeps: tuple[str, ...] = ()  # fields of `policy` that no option overrides
     batch: int | None = None  # the function gets a list of up to so many arguments
     records: bool = False  # the function gives records, not pairs
-    # A quick way to map a whole `formats.Batch`. It returns keys, the fold's state for each and the number
-    # of calls that they stand for, or None to leave the batch to `function`.
+    # A quick way to map a whole `formats.Batch`. It returns keys, the fold's state for each, and tallies;
+    # or None to leave the batch to `function`.
     bulk: Callable[[Any], Any] | None = None
     # What writes each input's rows to a file of its own. Then each leaf is one whole input, and its merge
     # task writes the file and stores no rows.
@@ -170,10 +170,8 @@ class Plan:
     uses_model: bool = False  # else the model options are refused
     # Raises if the run could only fail, as without an API key. Called once, before any work.
     check: Callable[[], None] | None = None
-    # From all the inputs' names, the places of those that are the job's own outputs, and so no inputs.
-    own_outputs: Callable[[Sequence[str]], set[int]] | None = None
     # Lines for --dry-run, from the arguments that the first stage would be called with.
-    estimate: Callable[[Iterator[Any]], Iterable[str]] | None = None
+    estimate: Callable[[Iterator[Any], LookUp], Iterable[str]] | None = None
     # The depth to report in place of the trees', from the rows of the result.
     depth: Callable[[Rows], int] | None = None
     # Notices for the user, from the rows of the result.
@@ -182,6 +180,8 @@ class Plan:
     name: str = "job"  # the start of the job's id
     code: tuple[Dependency, ...] = ()  # what a stage's `map_version` and `reduce_version` replace
     dependencies: tuple[Dependency, ...] = ()  # of every stage
+    from_python: bool = False  # the job was passed in as an object, so no command can load it again
+    runs_commands: bool = False  # its calls are commands, whose stderr takes the place of a traceback
     required_paths: tuple[str, ...] = ()  # that every worker must see
 
     def given(self, options: Options) -> Plan:

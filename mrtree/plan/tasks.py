@@ -1,29 +1,30 @@
-"""The two tasks, and what they leave behind."""
+"""The tasks that the scheduler hands out, and what they leave behind: checkpoints, partials and failures."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from xxhash import xxh3_128_digest
-
 from mrtree.blocks.codec import Run
 from mrtree.blocks.keys import Rank
 
-
-def fingerprint(*parts: object) -> bytes:
-    """Of strings, bytes, numbers, None, and lists or tuples of these."""
-    return xxh3_128_digest(ascii(parts).encode())
+Tallies = tuple[tuple[str, int], ...]  # counts by name that belong to a result, such as lines left out
 
 
 class Cause(NamedTuple):
+    """Why a call failed."""
+
     error: str  # one line
     detail: str = ""  # a traceback, or a command's stderr
     sort: str = ""  # equal for calls that failed the same way
 
 
 class TaskFailure(NamedTuple):
-    """Positions that gave nothing, or with `key`, a key that a merge lost."""
+    """A failed range of calls, or one key that failed in a merge.
+
+    Many failed lines of one item may be a single one of these: `calls` counts them, and `block` is where
+    the store has the list. So they take no memory in the coordinator.
+    """
 
     start: int
     stop: int
@@ -31,6 +32,8 @@ class TaskFailure(NamedTuple):
     whole: bool = False  # the item itself failed, so none of its calls count
     final: bool = False  # trying again cannot help
     key: str | None = None
+    calls: int = 1
+    block: bytes = b""
 
     @property
     def in_merge(self) -> bool:
@@ -39,26 +42,31 @@ class TaskFailure(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What the calls from `start` to `stop` gave. It is a checkpoint: a leaf is made of pieces."""
+    """What the calls from `start` to `stop` gave. A leaf is made of checkpoints."""
 
     start: int
     stop: int
     runs: tuple[Run, ...] = ()
-    sealed: bool = True  # whether its one run can be a leaf's partial as it is
+    sealed: bool = True  # whether its runs can be a leaf's partial as they are
     calls: int = 0  # that succeeded
-    failures: tuple[TaskFailure, ...] = ()  # failures that did not end the piece
-    keeps: tuple[bytes, ...] = ()  # the stored results of its slow calls
+    failures: tuple[TaskFailure, ...] = ()  # those that did not end the checkpoint
+    keeps: tuple[bytes, ...] = ()  # the addresses of its slow calls
     kept: bool = False  # whether older code made any of it
     lasting: bool = False  # whether it is worth keeping when its leaf is done
     address: bytes = b""  # in the store
-    recalled: int = 0  # of its calls, those that this run found stored
+    recalled: int = 0  # of its calls, those that this run found in the call cache
+    reads: int = 0  # `deps.reads` flags: what its calls read of their inputs
+    digests: bytes = b""  # the hash of each of its files, if all were read whole
+    tallies: Tallies = ()
+    first_key: bytes = b""  # the cache keys of its first item, and of all its items
+    items_key: bytes = b""
 
 
 @dataclass(frozen=True)
 class Partial:
-    """A shard's result. `identity` is what the parent's fingerprint is made from.
+    """A shard's result. It is stored under `fingerprint`, and the parent's is made from `identity`.
 
-    It equals `fingerprint` unless something in this very shard failed.
+    The two differ if something in this very shard failed, or if it is also known by its files' content.
     """
 
     fingerprint: bytes
@@ -66,13 +74,17 @@ class Partial:
     run: Run
     calls: int = 0
     failures: tuple[TaskFailure, ...] = ()
-    keeps: tuple[bytes, ...] = ()
+    keeps: tuple[bytes, ...] = ()  # the addresses of other entries to keep with it
+    tallies: Tallies = ()
+    reached: Rank | None = None  # of a key range that was merged only up to this key
 
 
 @dataclass(frozen=True)
 class Map:
+    """A task that calls a stage's function at the positions from `start` to `stop` of one leaf."""
+
     id: int
-    path: str
+    shard: int  # its number among `Scheduler.shards`
     start: int
     stop: int
     again: bool = False  # some of these calls were made before, in a worker that was lost
@@ -82,8 +94,10 @@ class Map:
 
 @dataclass(frozen=True)
 class Merge:
+    """A task that joins the keys from `low` up to `high` of some sorted runs."""
+
     id: int
-    path: str
+    shard: int
     runs: tuple[Run, ...]
     low: Rank | None
     high: Rank | None
@@ -95,9 +109,9 @@ class Merge:
 
 @dataclass(frozen=True)
 class Death:
-    """How a task ended that its worker could not end."""
+    """Why a task was lost (a crash, kill or time-out), and which calls were running."""
 
-    cause: Cause | None  # None if machinery was lost, which says nothing about the task
+    cause: Cause | None  # None if a machine was lost, which says nothing about the task
     calls: tuple[int, ...] = ()  # the positions that were in flight
     reading: int | None = None  # or the position of the item that was being read
     timed_out: bool = False  # the one call in flight is known to have taken too long

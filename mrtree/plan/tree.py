@@ -1,19 +1,41 @@
-"""The tree of shards over a stage's items.
+"""The tree of shards over a stage's items, and where it is cut.
 
-Boundaries come from hashes of item names, not from positions, so one new item disturbs its own leaf,
-now and then a neighbour, and their ancestors. A shard of at most B children ends after the child with the
-smallest hash among its 0.75·B-th to B-th; each level salts the hash anew. The idea is Incoop's, and that of
-the prolly trees of Noms and Dolt.
+Boundaries come from hashes of names, not from positions, so one new item disturbs its own leaf, now and
+then a neighbour, and their ancestors. A shard of at most B children ends after the child with the smallest
+hash among its 0.75·B-th to B-th, and each level salts the hash anew. The idea is Incoop's, and that of the
+prolly trees of Noms and Dolt.
 
-Every leaf is at the same level, and the tree depends on the names and the two limits alone.
+A leaf's end depends only on the items up to it, so mapping can start before the last input is listed. The
+levels above are built once all leaves are known. Only a file's base name is hashed, so a folder that is
+moved keeps its leaves. Timing never moves a cut.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
+
+# Large leaves merge less, and small ones redo less when an item changes. So leaves grow along the inputs.
+_LEAF_SIZES = ((100_000, 8192), (4_000, 1024), (400, 256), (0, 40))  # from this item on, so many at most
+_LEAF_BYTES = 24 << 20
+
+
+class Leaf(NamedTuple):
+    """A leaf as the scheduler is given it."""
+
+    items: int
+    inputs: int = 0  # that begin in it
+    size: int = 0  # in bytes
+    first: str = ""  # the names of its first and last item
+    last: str = ""
+    spans: Sequence[int] | None = None  # see `positions.Spans`
+    data: Any = None  # where its items are, which the scheduler never looks at
+    cut_name: str = ""  # what the levels above are cut by, if that is not `last`
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -31,7 +53,7 @@ class Shard:
         return self.stop - self.start
 
     def walk(self) -> Iterator[Shard]:
-        """This shard and all below it, parents first, in input order."""
+        """Yield this shard and all below it, parents first, in input order."""
         yield self
         for child in self.children:
             yield from child.walk()
@@ -40,14 +62,48 @@ class Shard:
         return [shard for shard in self.walk() if not shard.children]
 
 
-def build_tree(count: int, name: Callable[[int], str], leaf_size: int, fan_in: int) -> Shard:
-    """The root of the tree over `count` items. Its level is the depth."""
-    levels: list[list[int]] = []  # for each level, where its shards end, counted in the level below
-    last_items: Sequence[int] = range(count)
-    while not levels or len(last_items) > 1:
-        ends = _cut(last_items, name, fan_in if levels else leaf_size, salt=len(levels))
-        levels.append(ends)
-        last_items = [last_items[end - 1] for end in ends if end]
+def default_leaf_size(first_item: int) -> int:
+    """Return the most items that a leaf may have, by where it starts."""
+    return next(size for start, size in _LEAF_SIZES if first_item >= start)
+
+
+def shard_end(start: int, most: int, name: Callable[[int], str], salt: int = 0) -> int:
+    """Return where a shard ends that begins at child `start`, given that more than `most` children follow."""
+    ends = range(start + max(most * 3 // 4, min(most, 2)), start + most + 1)
+    names = [name(end - 1).encode(errors="surrogatepass") for end in ends]
+    hashes = [xxh3_64_intdigest(it[it.rfind(b"/") + 1 :], salt) for it in names]
+    least = min(hashes)
+    tied = [at for at, it in enumerate(hashes) if it == least]  # as when every folder holds a data.csv
+    return ends[min(tied, key=lambda at: xxh3_64_intdigest(b"/".join(names[at].split(b"/")[-2:]), salt))]
+
+
+def cut(count: int, name: Callable[[int], str], most: int, salt: int = 0) -> list[int]:
+    """Return where each shard over `count` children ends."""
+    ends = [0]
+    while count - ends[-1] > most:
+        ends.append(shard_end(ends[-1], most, name, salt))
+    return [*ends[1:], count]
+
+
+def cut_by_size(sizes: Sequence[int], name: Callable[[int], str], most: int) -> list[int]:
+    """Return where each leaf over items of these sizes ends. One large item is a leaf by itself."""
+    if len(sizes) <= most and sum(sizes) <= _LEAF_BYTES:
+        return [len(sizes)]
+    before, ends = [0, *accumulate(sizes)], [0]
+    while True:
+        start = ends[-1]
+        fitting = max(1, min(most, bisect_right(before, before[start] + _LEAF_BYTES) - 1 - start))
+        if start + fitting >= len(sizes):
+            return [*ends[1:], len(sizes)]
+        ends.append(shard_end(start, fitting, name))
+
+
+def tree_over(leaf_ends: Sequence[int], names: Sequence[str], fan_in: int) -> Shard:
+    """Return the root over leaves that end at these items, and whose last items have these names."""
+    levels = [leaf_ends]  # for each level, where its shards end, counted in the level below
+    while len(names) > 1:
+        levels.append(cut(len(names), names.__getitem__, fan_in, salt=len(levels)))
+        names = [names[end - 1] for end in levels[-1]]
 
     def shard(path: str, level: int, index: int) -> Shard:
         ends = levels[level - 1]
@@ -60,25 +116,7 @@ def build_tree(count: int, name: Callable[[int], str], leaf_size: int, fan_in: i
     return shard("", len(levels), 0)
 
 
-def _cut(last_items: Sequence[int], name: Callable[[int], str], most: int, salt: int) -> list[int]:
-    def rank(end: int) -> int:
-        return xxh3_64_intdigest(name(last_items[end - 1]).encode(errors="surrogatepass"), salt)
-
-    least = max(most * 3 // 4, min(most, 2))
-    ends, end = [], 0
-    while len(last_items) - end > most:
-        end = min(range(end + least, end + most + 1), key=rank)
-        ends.append(end)
-    return [*ends, len(last_items)]
-
-
-# A new leaf size rebuilds nearly every leaf, so the default has few steps, far apart.
-_LEAF_SIZES = {1: 0, 6: 0, 40: 0, 256: 2_000, 2048: 20_000, 8192: 500_000}  # size: from how many items on
-_LEAF_BYTES = 24 << 20
-
-
-def default_leaf_size(count: int, total_bytes: int) -> int:
-    """Large leaves merge less. Small ones redo less when a cheap item changes."""
-    mean = total_bytes / max(count, 1)
-    fitting = [size for size, least in _LEAF_SIZES.items() if count >= least and size * mean <= _LEAF_BYTES]
-    return max(fitting, default=1)
+def build_tree(count: int, name: Callable[[int], str], leaf_size: int, fan_in: int) -> Shard:
+    """Return the root of the tree over `count` items, with leaves of one size. Its level is the depth."""
+    ends = cut(count, name, leaf_size)
+    return tree_over(ends, [name(end - 1) if end else "" for end in ends], fan_in)

@@ -1,7 +1,4 @@
-"""A run from its start to its answer: what the command line and the library share.
+"""A run from its start to its output: what the command line and the library share.
 
-commands    run, resume and result           preparing   load the job, list its inputs
-execution   lock, stages, records, sweep     staging     a stage's items, tree and ledger
-versions    ids and fingerprints of code     journal     events and records
-delivering  the output                       endings     messages
+This package is not named `run`, since importing it would then replace the function `mrtree.run`.
 """

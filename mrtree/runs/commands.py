@@ -2,44 +2,47 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
+from itertools import islice
 from typing import Any
 
-from mrtree import engines
+from mrtree import engines, formats
 from mrtree.errors import Incomplete, MrtreeError
-from mrtree.loader import make_importable
 from mrtree.options import Options
 from mrtree.output import Destination
 from mrtree.plan.events import View
 from mrtree.plan.stage import JobSpec
 from mrtree.runs import delivery, prepare, summary
+from mrtree.runs.own_files import refuse_listed
 from mrtree.runs.prepare import Prepared
 from mrtree.runs.runner import execute
 from mrtree.runs.signals import interruptible
-from mrtree.sources.manifest import Manifest
 from mrtree.store import jobs, records
 from mrtree.store.jobs import StoredJob
 from mrtree.store.records import JobRecord
 
+_FAILURES_KEPT = 1000  # in the exception. The message counts them all
+
 
 def start(spec: JobSpec, inputs: Sequence[str], options: Options, engine: engines.Engine, view: View) -> None:
+    """Run a job, and write its output."""
     loaded = prepare.load_to_run(spec, options)
     to = delivery.destination(prepare.output_of(loaded, options), options, loaded.plan.shape)
     _run(prepare.prepare(loaded, inputs, options), engine, view, to)
 
 
 def resume(id: str, changes: Mapping[str, Any], keep_done: bool, view: View) -> None:
+    """Finish a stored job, with its own inputs and options but for `changes`."""
     given = Options.parse({"engine": "dask"} | dict(changes) if "address" in changes else changes)
     with interruptible():
         folder = jobs.find(jobs.state_folder(given.state_dir), id)
         with StoredJob(folder) as stored:
-            record = stored.record
-            names, roots = records.read_manifest(stored.database, bytes.fromhex(record.manifest))
-            manifest = Manifest(list(names), roots, 0, ())
-        if record.kind == "pickle":
+            record, arguments = stored.record, json.loads(stored.database.get(records.ARGUMENTS) or b"[]")
+        if record.from_python:
             raise MrtreeError(f"{record.id} was run from Python. To finish it, make the same call again")
         options = saved_options(record, changes)
         enter_folder(record)
@@ -47,12 +50,31 @@ def resume(id: str, changes: Mapping[str, Any], keep_done: bool, view: View) -> 
             engine = make_engine()
             loaded = prepare.load_to_run(record.spec, options)
             to = delivery.destination(prepare.output_of(loaded, options), options, loaded.plan.shape)
-            job = Prepared(loaded, options, manifest, os.fspath(folder))
+            job = Prepared(
+                loaded, options, os.fspath(folder), manifest=bytes.fromhex(record.manifest) or None
+            )
+            if not record.manifest:
+                job = _listed_again(job, arguments)
             _run(job, engine, view, to, resumed=True, keep_done=keep_done)
 
 
+def _listed_again(job: Prepared, arguments: list[str]) -> Prepared:
+    """Return a job that was stopped before all its inputs were listed, ready to list them."""
+    if job.loaded.plan.one_id_for_all_inputs:
+        return prepare.with_inputs(job, arguments, None)
+    manifest, values = job.options.manifest, formats.mode(job.loaded.plan.stages[0].each).values
+    if (manifest and not os.path.isfile(manifest) and "://" not in manifest) or (values and "-" in arguments):
+        raise MrtreeError(
+            f"{job.id} was stopped while its inputs were being listed from a pipe. "
+            "Run the same command again, which reuses all that was done"
+        )
+    return prepare.with_inputs(job, arguments, prepare.listing_of(job.loaded, arguments, job.options))
+
+
 def saved_options(record: JobRecord, changes: Mapping[str, Any]) -> Options:
-    """Paths in `changes` are from the present working folder, not the job's."""
+    """Return a stored job's options with `changes`.
+
+    Paths in `changes` are from the present working folder, not the job's."""
     known = {field.name for field in fields(Options)}
     saved = {name: value for name, value in record.options.items() if name in known}
     if "output" in changes:
@@ -76,39 +98,58 @@ def enter_folder(record: JobRecord) -> None:
         ) from None
 
 
-def _run(job: Prepared, engine: engines.Engine, view: View, to: Destination, **how: bool) -> None:
-    with execute(job, engine, view, **how) as finished:
+def _run(
+    job: Prepared,
+    engine: engines.Engine,
+    view: View,
+    to: Destination,
+    resumed: bool = False,
+    keep_done: bool = False,
+) -> None:
+    options = job.options
+    on_rows = delivery.Stream(to).write if options.stream else None
+    with execute(job, engine, view, resumed=resumed, keep_done=keep_done, on_rows=on_rows) as finished:
         record, complete = finished.record, finished.record.state == "complete"
-        if complete or job.options.allow_incomplete:
+        if (complete or options.allow_incomplete) and not options.stream:
             try:
-                delivery.deliver(to, record, finished.failures, finished.columns)
+                finished.deliver(to)
             except MrtreeError as error:
-                if type(error) is MrtreeError and not job.options.limit:
-                    again = summary.command(f"result {record.id} -o FILE", job.options)
+                if type(error) is MrtreeError and not options.limit:
+                    again = summary.command(f"result {record.id} -o FILE", options)
                     error.args = (f"{error}\nThe answer is saved. Write it with: {again}",)
                 raise
-    if not complete:
-        message = summary.incomplete(record, finished.failures, job.options, to.path)
-        raise Incomplete(message, record.id, finished.failures)
+        if not complete:
+            told = replace(options, allow_incomplete=True) if options.stream else options
+            message = summary.incomplete(record, finished.failures, told, to.path)
+            raise Incomplete(message, record.id, finished.failures[:_FAILURES_KEPT])
 
 
 def write_result(id: str, options: Options) -> None:
+    """Write a stored job's result again."""
     with interruptible(), StoredJob(jobs.find(jobs.state_folder(options.state_dir), id)) as job:
-        record, failures = job.record, job.failures()
+        record = job.record
         output = None if options.output == "-" else options.output
         to = delivery.destination(output, options, record.shape)
+
+        def incomplete() -> Incomplete:
+            message = summary.incomplete(record, job.iter_failures(), options, output)
+            return Incomplete(message, record.id, list(islice(job.iter_failures(), _FAILURES_KEPT)))
+
         if record.state == "incomplete" and not options.allow_incomplete:
-            raise Incomplete(summary.incomplete(record, failures, options, output), record.id, failures)
+            raise incomplete()
         if record.state not in ("complete", "incomplete") or record.result is None:
             raise _no_result(job, options)
+        if output and formats.mode(record.stages[0].each).reads_files:
+            refuse_listed(job.database, record, output)
         with suppress(OSError):  # needed only if a value is of a class that the job file defines
-            make_importable(record.spec, {})
+            record.spec.allow_its_classes()
         run = job.run(record.result)
         with prepare.muted():
             next(job.columns(run), None)  # which imports it, if so
-        delivery.deliver(to, record, failures, lambda: job.columns(run))
+        failures = job.iter_failures() if record.state == "incomplete" else ()
+        delivery.deliver(to, record, failures, run, job.blocks)
         if record.state == "incomplete":
-            raise Incomplete(summary.incomplete(record, failures, options, output), record.id, failures)
+            raise incomplete()
 
 
 def _no_result(job: StoredJob, options: Options) -> MrtreeError:
@@ -119,4 +160,4 @@ def _no_result(job: StoredJob, options: Options) -> MrtreeError:
         )
     more = " --allow-incomplete" if job.state == "incomplete" else ""
     finish = summary.command(f"resume {id}{more}", options)
-    return Incomplete(f"{id} has no result yet: it is {job.state}. Finish it: {finish}", id, job.failures())
+    return Incomplete(f"{id} has no result yet: it is {job.state}. Finish it: {finish}", id, [])

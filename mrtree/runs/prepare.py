@@ -1,113 +1,147 @@
-"""All that a run does before it touches its store: load the job, list its inputs, and find its id."""
+"""What a run does before it touches its store: load the job, check its arguments, and find its id."""
 
 from __future__ import annotations
 
 import os
 import sys
-from bisect import bisect_left
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from mrtree.errors import MrtreeError, UsageError
-from mrtree.loader import Loaded, load
+from mrtree import formats
+from mrtree.deps.versions import job_id
+from mrtree.errors import UsageError
 from mrtree.options import Options
-from mrtree.plan.stage import JobSpec
-from mrtree.runs import summary, versions
-from mrtree.sources.manifest import Manifest, list_inputs
-from mrtree.store.jobs import StoredJob, state_folder
-from mrtree.text import count, printable
+from mrtree.plan.stage import JobSpec, LoadedJob
+from mrtree.runs import delivery
+from mrtree.sources.listing import Listing
+from mrtree.sources.source import Page
+from mrtree.store.jobs import state_folder
 
 
 @dataclass(frozen=True)
 class Prepared:
-    loaded: Loaded
+    """A job that is ready to run. Its inputs come from one of `listing`, `manifest`, `pages` and `objects`."""
+
+    loaded: LoadedJob
     options: Options
-    manifest: Manifest
     folder: str  # of the store; its name is the job's id
-    objects: Iterable[Any] | None = None  # a library call's, in place of a manifest
+    arguments: Sequence[str] = ()  # the INPUTs
+    listing: Listing | None = None
+    manifest: bytes | None = None  # the address of a stored one
+    pages: Sequence[Page] | None = None
+    objects: Iterable[Any] | None = None  # a library call's
+    temporary: bool = False  # whether the store is removed after the run
 
     @property
     def id(self) -> str:
         return os.path.basename(self.folder)
 
+    @property
+    def output(self) -> str | None:
+        return output_of(self.loaded, self.options)
 
-def load_to_run(spec: JobSpec, options: Options) -> Loaded:
+
+def load_to_run(spec: JobSpec, options: Options) -> LoadedJob:
+    """Load a job, and raise if running it could only fail."""
     loaded = load_job(spec, options)
     if loaded.plan.check:
         loaded.plan.check()
     return loaded
 
 
-def load_job(spec: JobSpec, options: Options) -> Loaded:
+def load_job(spec: JobSpec, options: Options) -> LoadedJob:
+    """Load a job, and refuse the options that do not fit it."""
     if options.engine == "inline" and options.timeout:
         raise UsageError("--timeout needs a worker to stop, so it cannot go with --engine inline")
-    with muted() if spec.kind == "file" and options.engine != "inline" else nullcontext():
-        loaded = load(spec, options)
-    if options.checksum and loaded.plan.stages[0].each in ("value", "object"):
+    # A job that is passed in as an object is loaded in its caller's process, whose output is not ours.
+    with muted() if options.engine != "inline" and not spec.payload else nullcontext():
+        loaded = spec.load(options)
+    first = loaded.plan.stages[0]
+    formats.check(first.each, first.reading, options.split_size)
+    if options.checksum and not formats.mode(first.each).reads_files:
         raise UsageError("--checksum is for files, and this job maps none")
     return loaded
 
 
-def output_of(loaded: Loaded, options: Options) -> str | None:
-    """The file that the answer goes to."""
+def output_of(loaded: LoadedJob, options: Options) -> str | None:
+    """Return the file that the result goes to."""
     output = options.output or loaded.plan.output
     return None if output == "-" else output
 
 
-def prepare(loaded: Loaded, inputs: Sequence[str], options: Options) -> Prepared:
+def prepare(loaded: LoadedJob, inputs: Sequence[str], options: Options, temporary: bool = False) -> Prepared:
+    """Prepare a job on files or values."""
     plan, state = loaded.plan, os.fspath(state_folder(options.state_dir))
     if plan.inputs and (inputs or options.manifest):
         raise UsageError("this job names its own inputs, so it takes no INPUT and no --manifest")
-    output = output_of(loaded, options)
-    never = [state, *map(os.path.abspath, (output, summary.missing_file(output)) if output else ())]
-    manifest = list_inputs(plan.inputs or inputs, options, each=plan.stages[0].each, never=never)
-    id = versions.job_id(loaded.spec, manifest.sources, options)
-    if output and plan.stages[0].each != "value":
-        _refuse_to_replace_input(output, plan.inputs or inputs, Path(state, id))
-    if plan.own_outputs and (dropped := plan.own_outputs(manifest.names)):
-        if not os.path.isdir(os.path.join(state, id)):  # then this job did not make them
-            first, files = manifest.names[min(dropped)], count(len(dropped), "file")
-            notice = (
-                f"--map-output names {files} among the inputs, such as {first}: replaced, and not mapped."
-            )
-            loaded = loaded._replace(plan=replace(plan, notices=(*plan.notices, notice)))
-        manifest = _without(manifest, dropped)
-    if limit := options.limit:
-        roots = [root for root in manifest.roots if root[0] < limit]
-        manifest = replace(manifest, names=manifest.names[:limit], roots=roots)
-    return Prepared(loaded, options, manifest, os.path.join(state, id))
-
-
-def _refuse_to_replace_input(output: str, inputs: Sequence[str], store: Path) -> None:
-    """A shell's glob may well name the job's last output, which is passed over. Any other file is data."""
-    target = os.path.realpath(output)
-    last = {os.path.basename(output), os.path.basename(target)}
-    named = (it for it in inputs if os.path.basename(it) in last and os.path.realpath(it) == target)
-    if not os.path.isfile(target) or not any(named):
-        return
-    with suppress(MrtreeError, OSError), StoredJob(store) as job:
-        before = job.record.options["output"]
-        if before and os.path.realpath(os.path.join(job.record.folder, before)) == target:
-            return
-    raise UsageError(
-        f"{printable(output)} is both an INPUT and the output, and would be replaced unread. "
-        "Write to another file or, if it is an old output, remove it"
+    arguments = plan.inputs or inputs
+    listing = None if plan.one_id_for_all_inputs else listing_of(loaded, arguments, options)
+    id = job_id(loaded.spec, plan, listing.sources if listing else (), options)
+    return with_inputs(
+        Prepared(loaded, options, os.path.join(state, id), temporary=temporary), arguments, listing
     )
 
 
-def _without(manifest: Manifest, dropped: set[int]) -> Manifest:
-    places = sorted(dropped)
-    roots = {first - bisect_left(places, first): root for first, root in manifest.roots}
-    names = [name for place, name in enumerate(manifest.names) if place not in dropped]
-    return replace(manifest, names=names, roots=list(roots.items()))
+def with_inputs(job: Prepared, arguments: Sequence[str], listing: Listing | None) -> Prepared:
+    """Return the job with these INPUTs. With no listing, they are its values just as they are."""
+    pages = None if listing else [Page(list(arguments), "", None, {})]
+    return replace(job, arguments=arguments, listing=listing, pages=pages)
+
+
+def prepare_objects(
+    loaded: LoadedJob, objects: Iterable[Any], options: Options, temporary: bool = False
+) -> Prepared:
+    """Prepare a job on the objects of a library call."""
+    folder = state_folder(options.state_dir) / job_id(loaded.spec, loaded.plan, (), options)
+    return Prepared(loaded, options, os.fspath(folder), objects=objects, temporary=temporary)
+
+
+def listing_of(loaded: LoadedJob, arguments: Sequence[str], options: Options) -> Listing:
+    state, output = os.fspath(state_folder(options.state_dir)), output_of(loaded, options)
+    spool = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"mrtree-manifest-{os.urandom(8).hex()}")
+    try:
+        listing = Listing(
+            arguments,
+            replace(options, members=options.members or loaded.plan.members),
+            values=formats.mode(loaded.plan.stages[0].each).values,
+            never=[state, *(delivery.output_paths(output) if output else ())],
+            spool=spool,
+            read_rows=_manifest_rows,
+        )
+    except BaseException:
+        _remove_copies(spool)
+        raise
+    weakref.finalize(listing, _remove_copies, spool)
+    return listing
+
+
+def _manifest_rows(*arguments: Any) -> Any:
+    from mrtree.formats.manifests import rows
+
+    return rows(*arguments)
+
+
+def _remove_copies(spool: str) -> None:
+    for path in spool, spool + ".2":
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def copy_of_stdin(job: Prepared, folder: str) -> str | None:
+    """Copy stdin to a file in `folder` if it is one of the job's inputs, and return that file."""
+    if not (job.listing and job.listing.has_stdin):
+        return None
+    with open(0, "rb", closefd=False) as source, open(path := f"{folder}/stdin", "wb") as file:
+        file.writelines(iter(lambda: source.read(1 << 20), b""))
+    return path
 
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """What a job file prints as it is imported must reach neither the output nor a quiet run's stderr."""
+    """Discard what is printed meanwhile. A job file's prints must not reach the output or a quiet stderr."""
 
     def flush() -> None:
         for stream in filter(None, (sys.stdout, sys.stderr)):

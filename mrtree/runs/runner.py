@@ -1,35 +1,47 @@
-"""One run of a job, from its lock to its last record. `run`, `resume` and the library all come here."""
+"""One run of a job, from its lock to its last record. `run`, `resume`, --dry-run and the library all use it."""
 
 from __future__ import annotations
 
 import os
+import pickle
 import shutil
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mrtree.blocks.codec import Columns, Run, decode
+from mrtree import formats
+from mrtree.blocks.codec import Blocks, Columns, Run, decode
 from mrtree.blocks.held import in_memory
-from mrtree.engines import Engine
+from mrtree.deps import cache_key
 from mrtree.errors import DamagedStore, MrtreeError
 from mrtree.plan import events
-from mrtree.plan.events import Failure, View
-from mrtree.runs import stages, summary, versions
+from mrtree.plan.events import View
+from mrtree.runs import delivery, summary
 from mrtree.runs.coordinator import Coordinator
-from mrtree.runs.prepare import Prepared
+from mrtree.runs.failures import RunFailures, of_stage
+from mrtree.runs.own_files import OwnFiles
+from mrtree.runs.prepare import Prepared, copy_of_stdin
 from mrtree.runs.recorder import Recorder
+from mrtree.runs.scan import Scan
 from mrtree.runs.signals import Signalled
-from mrtree.sources.items import Items, ListedItems
-from mrtree.store import addresses, garbage, records
+from mrtree.runs.stages import StageRun, object_items, stored_leaves
+from mrtree.runs.versions import DependencyChanged, RunVersions, to_hex
+from mrtree.store import addresses, garbage, opening, records
 from mrtree.store.database import Database, StoredBlocks
-from mrtree.store.opening import open_to_write
 from mrtree.store.records import JobRecord, StageRecord
-from mrtree.store.results import CodeVersion
 from mrtree.text import count
-from mrtree.worker.messages import WorkerConfig
+from mrtree.worker.context import RunContext
+from mrtree.worker.link import Cursor, Link
+from mrtree.worker.messages import Message, Put, WorkerConfig
+
+if TYPE_CHECKING:
+    from mrtree.engines import Engine
+    from mrtree.output import Destination
+
+_COMPARED_NAMES = 100_000
 
 
 @dataclass(frozen=True)
@@ -37,264 +49,429 @@ class Finished:
     """A run that went as far as it could. `run` is None if failures kept a stage from starting."""
 
     record: JobRecord
-    failures: list[Failure]
+    failures: RunFailures
     run: Run | None
     database: Database
+    deliver: Callable[[Destination], None]  # writes the result, with the help of the workers
 
     def columns(self) -> Iterator[Columns]:
         blocks = StoredBlocks(self.database)
         return (in_memory(decode(blocks.get(ref.id), blocks)) for ref in self.run or ())
 
+    def rows(self) -> Iterator[tuple[Any, Any]]:
+        return (row for keys, values in self.columns() for row in zip(keys, values, strict=True))
+
 
 @contextmanager
 def execute(
-    job: Prepared, engine: Engine, view: View, *, resumed: bool = False, keep_done: bool = False
+    job: Prepared,
+    engine: Engine,
+    view: View,
+    *,
+    resumed: bool = False,
+    keep_done: bool = False,
+    on_rows: Callable[[Run, Blocks], None] | None = None,
 ) -> Iterator[Finished]:
-    """The job stays locked until the `with` ends, and then drops what it no longer needs."""
-    with open_to_write(job.folder, fresh=job.options.fresh) as database:
+    """Run a job. It stays locked until the `with` ends, and then drops the work that it no longer needs."""
+    is_new = not os.path.isdir(job.folder)
+    with opening.open_to_write(job.folder, fresh=job.options.fresh, durable=not job.temporary) as database:
         scratch = f"{job.folder}/scratch"
         shutil.rmtree(scratch, ignore_errors=True)
         os.mkdir(scratch)
         try:
-            execution = _Execution(job, database, view, scratch, resumed, keep_done)
-            finished = execution.run(engine)
+            try:
+                runner = Runner(job, database, view, scratch, engine, resumed=resumed, keep_done=keep_done)
+            except MrtreeError:
+                if is_new:  # a job that was refused leaves no store
+                    shutil.rmtree(job.folder, ignore_errors=True)
+                raise
+            with closing(runner):
+                finished = runner.run(on_rows)
+                yield finished
         finally:
-            engine.close()
+            engine.end()
             shutil.rmtree(scratch, ignore_errors=True)
-        yield finished
-        if finished.record.state == "complete" and not job.options.limit:
-            execution.sweep()
+        if finished.record.state == "complete" and not job.options.limit and not job.temporary:
+            runner.collect_garbage()
 
 
-def saved_eras(record: JobRecord) -> list[list[CodeVersion]]:
-    return [[CodeVersion(*map(bytes.fromhex, era)) for era in stage.eras] for stage in record.stages]
+class Runner:
+    """One run. Making it checks all that can be checked early, and only then replaces the last run's records.
 
+    With no `engine` it is a dry run: it lists, probes and looks up, and stops where the first call would be.
+    """
 
-def current_eras(job: Prepared, grounds: dict[str, str], epoch: str) -> list[CodeVersion]:
-    first = job.loaded.plan.stages[0]
-    chunk_size = stages.split_size(first, job.options) if first.each == "chunk" else None
-    return versions.eras(job.loaded, job.options, grounds, epoch, chunk_size)
-
-
-def retries_tolerated(before: JobRecord | None, resumed: bool) -> bool:
-    """A run does not try again what it was told to tolerate. A `resume` that has nothing else to do does."""
-    return before is not None and (before.state == "incomplete" or (resumed and before.state == "complete"))
-
-
-class _Execution:
     def __init__(
-        self, job: Prepared, database: Database, view: View, scratch: str, resumed: bool, keep_done: bool
+        self,
+        job: Prepared,
+        database: Database,
+        view: View,
+        scratch: str,
+        engine: Engine | None,
+        *,
+        resumed: bool = False,
+        keep_done: bool = False,
     ) -> None:
-        self._job, self._database, self._view, self._scratch = job, database, view, scratch
-        self._plan, self._options = job.loaded.plan, job.options
-        self._before = before = records.read_job(database)
-        self._resumed = resumed
-        epoch = os.urandom(8).hex() if job.options.fresh else before.epoch if before else ""
-        grounds = versions.grounds(job.loaded)
-        self._eras = [[era] for era in current_eras(job, grounds, epoch)]
-        if resumed and before:
-            self._keep(before, grounds, keep_done)
-        self._stdin = self._spool_stdin()
-        self._manifest = records.write_manifest(database, job.manifest.names, job.manifest.roots)
-        self._needs: list[bytes] = []
-        self._notices = [*self._plan.notices, *self._warnings()]
-        if not job.options.limit:
-            is_value = self._plan.stages[0].each == "value"
-            garbage.begin(database, job.manifest.names, self._manifest, bool if is_value else os.path.exists)
-        record = self._record(grounds, epoch, before.run_id if resumed and before else os.urandom(8).hex())
-        inline = job.options.engine == "inline"
-        self._recorder = Recorder(
-            database, record, view, trial=bool(job.options.limit), resumed=resumed, inline=inline
+        self._job, self._database, self._view, self._scratch, self._engine = (
+            job,
+            database,
+            view,
+            scratch,
+            engine,
         )
+        self._plan, self._options, self._resumed = job.loaded.plan, job.options, resumed
+        self.before = before = records.read_job(database)
+        self.versions = RunVersions(job, database, before)
+        if resumed:
+            self.versions.resume(keep_done)
+        self.stages: list[StageRun] = []  # those that have started
+        self._needs: list[bytes] = []  # the addresses of the entries that this run's result stands on
+        self._manifest = b""
+        self._config = self._worker_config(before.run_id if resumed and before else os.urandom(8).hex())
+        self.context = RunContext(self._plan, self._config, self._own_link(), 1, scratch)
+        self.own_files = OwnFiles(job, database, before)
+        self.scan: Scan | None = None
+        if job.objects is None:
+            in_worker = self._options.engine == "local" and engine is not None
+            self.scan = Scan(job, database, self.context, in_worker, self.own_files.dropper)
+            if self.scan.result:
+                self.own_files.refuse_to_replace(self.scan.result.met)
+        trial = bool(job.options.limit) or not engine
+        self._recorder = Recorder(database, self._new_record(), view, trial=trial)
+        if self.scan and not self.scan.result and not trial:
+            database.put(records.ARGUMENTS, records.dump(list(job.arguments)))
         database.commit()
+        database.before_commit = self.versions.check
 
-    def _keep(self, before: JobRecord, grounds: dict[str, str], keep_done: bool) -> None:
-        saved = saved_eras(before)
-        if not keep_done and [eras[0] for eras in saved] != [eras[0] for eras in self._eras]:
-            other = "a script or the suffix of -o" if before.kind == "shell" else "the job's code"
-            changed = " and ".join(versions.changes(before.grounds, grounds)[:5]) or other
-            raise MrtreeError(
-                f"{before.id} was started before {changed} changed.\n"
-                f"Keep what is done, and run only the rest with the new code: "
-                f"{summary.command(f'resume {before.id} --keep-done', self._options)}\n"
-                "Or redo it all with the new code, by the same `mrtree run` command as before."
-            )
-        saved += [[]] * len(self._eras)
-        self._eras = [versions.keeping(now[0], then) for now, then in zip(self._eras, saved, strict=False)]
+    def close(self) -> None:
+        self._database.before_commit = None
+        self.context.close()
+
+    # Starting
+
+    def _own_link(self) -> Link:
+        def send(message: Message) -> None:
+            assert isinstance(message, Put)
+            self._database.put(message.address, message.data, message.needs)
+
+        return Link(send, Cursor(), self._database.get_all, complete=True)
+
+    def _worker_config(self, run_id: str) -> WorkerConfig:
+        job, loaded = self._job, self._job.loaded
+        return WorkerConfig(
+            loaded.spec,
+            job.options,
+            loaded.sources,
+            os.getcwd(),
+            list(sys.path),
+            store=job.folder if job.options.engine != "inline" else None,
+            run_id=run_id,
+            generation=self.versions.generation,
+            env={name: os.environ.get(name) for name in self._plan.env},
+            stdin=self._spool_stdin(),
+            job_folder=job.folder if self._engine else None,
+        )
 
     def _spool_stdin(self) -> str | None:
-        """Data that is piped in is kept with the job, since `resume` could not read it again."""
-        if self._plan.stages[0].each == "value" or not self._job.manifest.has_stdin:
-            return None
-        kept, arriving = f"{self._job.folder}/stdin", f"{self._scratch}/stdin"
+        """Copy piped data to a file, which is kept with the job since `resume` could not read it again."""
+        job, kept = self._job, f"{self._job.folder}/stdin"
         if self._resumed:
-            return kept
-        stages.spool_stdin(arriving)
-        if self._options.limit:
+            return kept if os.path.exists(kept) else None
+        arriving = copy_of_stdin(job, self._scratch)
+        if not arriving or job.options.limit or not self._engine:
             return arriving
         os.replace(arriving, kept)
         return kept
 
-    def _warnings(self) -> Iterator[str]:
-        if self._options.engine == "inline" and any(
-            it.policy.timeout and not it.waits for it in self._plan.stages
-        ):
-            yield "The job's timeout does not apply under --engine inline."
-        if filtered := self._job.manifest.filtered:
-            yield f"A filter leaves out {count(filtered, 'file')} named as INPUT. Is its glob in quotes?"
-        before, names = self._before, self._job.manifest.names
-        if not before or self._options.limit or before.manifest == self._manifest.hex():
+    def _new_record(self) -> JobRecord:
+        job, plan, before, spec = self._job, self._plan, self.before, self._job.loaded.spec
+        engine = self._options.engine.replace("inline", "local")  # that is for one spell of debugging
+        options = replace(self._options, fresh=False, state_dir=None, engine=engine, watch=False)
+        if before and before.state != "complete" and engine != self._options.engine:
+            options = replace(options, output=options.output or before.options["output"])
+        stages = [
+            StageRecord(
+                *(stage.name, stage.each, to_hex(versions), bool(stage.fold)),
+                records=stage.records,
+                format_1=old and [to_hex(old.versions), old.rooted, old.has_states],
+            )
+            for stage, versions, old in zip(
+                plan.stages, self.versions.stages, self.versions.format_1, strict=True
+            )
+        ]
+        record = JobRecord(
+            *(job.id, spec.kind, spec.target, dict(spec.settings), asdict(options), os.getcwd()),
+            *(self._config.run_id, self.versions.generation, "", self.versions.digests, stages),
+            *(plan.shape, list(plan.key_names), plan.uses_model, time.time()),
+            inputs=self.scan.inputs if self.scan else 0,
+            command=[] if plan.from_python else sys.argv[1:],
+            arguments=list(job.arguments[:20]),
+            resumed=self._resumed,
+            listed=False,
+            format=opening.FORMAT,
+            from_python=plan.from_python,
+            runs_commands=plan.runs_commands,
+        )
+        if self._resumed and before:
+            record.command, record.arguments, record.slowest = (
+                before.command,
+                before.arguments,
+                before.slowest,
+            )
+        if job.manifest:
+            record.manifest = job.manifest.hex()
+        elif self.scan and self.scan.result:
+            record.manifest = records.write_manifest(self._database, self.scan.blocks).hex()
+        return record
+
+    def _begin(self, engine: Engine) -> None:
+        config, options = self._config, self._options
+        if options.engine == "dask":
+            config = replace(config, required_paths=self._required_paths(), job_folder=None)
+        engine.begin(config, self._plan, self._scratch)
+        self._recorder.record.workers = engine.size
+        names = tuple(stage.name for stage in self._plan.stages)
+        self._view(events.RunStarted(self._job.id, names, engine.size, options.budget, options.state_dir))
+        if options.engine == "inline" and any(it.policy.timeout and not it.waits for it in self._plan.stages):
+            self._view(events.Notice("The job's timeout does not apply under --engine inline."))
+
+    def _required_paths(self) -> list[str]:
+        """Return a few of the inputs, and the other files that a worker would open."""
+        paths = [*self._plan.required_paths, *filter(None, [self._config.stdin])]
+        if self.scan and formats.mode(self._plan.stages[0].each).reads_files:
+            pages = list(records.read_pages(self._database, self.scan.blocks))
+            paths += [names[0] for names, _ in pages[:20]]
+            paths += [name for names, _ in pages[:2] for name in names[:: len(names) // 10 + 1]]
+        return [os.path.abspath(path) for path in dict.fromkeys(paths) if os.path.exists(path)]
+
+    def _listed(self) -> None:
+        """Store the manifest, now that all inputs are known."""
+        record, scan = self._recorder.record, self.scan
+        hidden, filtered, met = scan.result if scan and scan.result else (0, 0, ())
+        self.own_files.refuse_to_replace(met)
+        self._manifest = records.write_manifest(self._database, scan.blocks if scan else [])
+        record.manifest, record.listed = self._manifest.hex(), True
+        if filtered:
+            notice = f"A filter leaves out {count(filtered, 'file')} named as INPUT. Is its glob in quotes?"
+            self._view(events.Notice(notice))
+        if self._engine and not self._options.limit:
+            reads_files = formats.mode(self._plan.stages[0].each).reads_files
+            garbage.begin(
+                self._database, scan.inputs if scan else 0, self._manifest, _exists if reads_files else bool
+            )
+            self._warn_if_replacing()
+        self._view(events.Listed(record.inputs, hidden))
+
+    def _warn_if_replacing(self) -> None:
+        before, record = self.before, self._recorder.record
+        if not before or self._resumed or before.manifest in ("", record.manifest):
             return
+        if max(before.inputs, record.inputs) > _COMPARED_NAMES and before.format == 1:
+            return
+        names, earlier = (
+            records.read_manifest(self._database, bytes.fromhex(it.manifest)) for it in (record, before)
+        )
         if before.state != "complete":
+            if before.format == 1 and list(names) == list(earlier):
+                return
             which = "an unfinished"
-        elif before.inputs and set(names).isdisjoint(
-            records.read_manifest(self._database, bytes.fromhex(before.manifest))[0]
+        elif (
+            self.scan
+            and 0 < before.inputs <= _COMPARED_NAMES >= record.inputs
+            and set(earlier).isdisjoint(names)
         ):
             which = "an unrelated"
         else:
             return
-        yield f"These inputs replace those of {which} run of {before.id}. To keep two jobs apart, use --name."
-
-    def _record(self, grounds: dict[str, str], epoch: str, run_id: str) -> JobRecord:
-        spec, plan = self._job.loaded.spec, self._plan
-        engine = self._options.engine.replace("inline", "local")  # that is for one spell of debugging
-        options = replace(self._options, fresh=False, state_dir=None, engine=engine)
-        if (before := self._before) and before.state != "complete" and engine != self._options.engine:
-            options = replace(options, output=options.output or before.options["output"])
-        stages = [
-            StageRecord(
-                stage.name, stage.each, [[part.hex() for part in era] for era in eras], bool(stage.fold)
-            )
-            for stage, eras in zip(plan.stages, self._eras, strict=True)
-        ]
-        return JobRecord(
-            *(self._job.id, spec.kind, spec.target, dict(spec.settings), asdict(options), os.getcwd()),
-            *(run_id, epoch, self._manifest.hex(), grounds, stages),
-            *(plan.shape, list(plan.key_names), plan.uses_model, time.time()),
-            inputs=len(self._job.manifest.names),
+        notice = (
+            f"These inputs replace those of {which} run of {before.id}. To keep two jobs apart, use --name."
         )
+        self._view(events.Notice(notice))
 
-    def run(self, engine: Engine) -> Finished:
+    # Running
+
+    def run(self, on_rows: Callable[[Run, Blocks], None] | None = None) -> Finished:
         recorder, record = self._recorder, self._recorder.record
+        inline = self._options.engine == "inline" and self._engine is not None
+        coordinator = Coordinator(
+            self._engine, self._database, recorder, self.versions, self._scratch, on_rows, inline
+        )
         try:
-            self._begin(engine)
-            result = self._run_stages(Coordinator(engine, self._database, recorder, self._scratch))
-            finished = Finished(record, recorder.failures, result, self._database)
-            if result is not None:
-                record.rows = sum(ref.rows for ref in result)
-                if self._plan.depth:
-                    record.depth = self._plan.depth(_rows(finished))
-            recorder.run_ended("complete" if all(it.tolerated for it in recorder.failures) else "incomplete")
+            if self._engine:
+                self._begin(self._engine)
+            for notice in self._plan.notices:
+                self._view(events.Notice(notice))
+            result, complete = self._run_stages(coordinator)
+            finished = Finished(
+                record,
+                recorder.failures,
+                result,
+                self._database,
+                lambda to: self._deliver(to, coordinator, result),
+            )
+            if self._engine:
+                self._conclude(finished, complete)
         except BaseException as error:
-            engine.close()
-            self._stop(error)
+            self._stop(error, coordinator)
             raise
         return finished
 
-    def _begin(self, engine: Engine) -> None:
-        job, record = self._job, self._recorder.record
-        loaded, store = job.loaded, None if job.options.engine == "inline" else job.folder
-        config = WorkerConfig(
-            loaded.spec,
-            job.options,
-            loaded.sources,
-            record.folder,
-            list(sys.path),
-            store,
-            record.run_id,
-            record.epoch,
-            {name: os.environ.get(name) for name in self._plan.env},
-            self._required_paths(),
+    def _run_stages(self, coordinator: Coordinator) -> tuple[Run | None, bool]:
+        """Run stage after stage. Return the result, if there is one, and whether it is complete."""
+        complete, failed_inputs = True, b""
+        for index, about in enumerate(self._plan.stages):
+            stage = self._start_stage(index, failed_inputs if about.sees_failures else b"")
+            coordinator.run_stage(stage, None if index else self.scan, self._listed)
+            if not stage.scheduler.finished:  # a dry run
+                return None, False
+            verdict = self._end_stage(stage, coordinator)
+            complete &= verdict
+            if (
+                stage.for_stage
+                and not verdict
+                and not (self._options.allow_incomplete or self._options.stream)
+            ):
+                return None, False
+            if not index and any(it.sees_failures for it in self._plan.stages):
+                failed_inputs = self._store_failed_inputs(stage)
+        root = self.stages[-1].scheduler.root
+        assert root and root.partial
+        self._recorder.record.result = root.partial.fingerprint.hex()
+        return root.partial.run, complete
+
+    def _start_stage(self, index: int, failed_inputs: bytes) -> StageRun:
+        before, about = self.before, self._plan.stages[index]
+        versions, format_1 = self.versions.stages[index], self.versions.format_1[index]
+        if failed_inputs:
+            versions, format_1 = [it._replace(map=cache_key(it.map, failed_inputs)) for it in versions], None
+        # A run does not try again what it was told to tolerate. A `resume` with nothing else to do does.
+        retry = before is not None and (
+            before.state == "incomplete" or (self._resumed and before.state == "complete")
         )
-        engine.begin(config, self._plan, self._scratch)
-        record.workers = engine.size
-        self._view(events.RunStarted(job.id, tuple(stage.name for stage in self._plan.stages), engine.size))
-        for notice in self._notices:
-            self._view(events.Notice(notice))
-        self._view(events.Listed(record.inputs, job.manifest.hidden))
+        stage = StageRun(
+            *(self._job, index, self._database, versions, format_1),
+            generation=self.versions.generation,
+            retry_tolerated=retry,
+            stdin=self._config.stdin,
+            output_is_stale=None if index else self.own_files.is_stale,
+            failed_inputs=failed_inputs,
+        )
+        self._recorder.stage_started(stage)
+        if index:
+            items = self.stages[-1].result_items(single=stage.mode.one_call)
+            stage.add_leaves(stored_leaves(items, about.leaf_size))
+        elif self.scan is None:
+            items = object_items(self._job.objects or (), self._database)
+            self._needs += [addresses.BLOCK + ref.id for run in items.runs for ref in run]
+            stage.add_leaves(stored_leaves(items, self._options.leaf_size or about.leaf_size))
+            self._recorder.record.inputs = stage.inputs
+            self._listed()
+        # A job that has never got to its end has had no time to see its files renamed.
+        elif (
+            not self._resumed
+            and before
+            and (before.state in ("complete", "incomplete") or self._has_completed())
+        ):
+            self.scan.look_up_by_content(stage.keys, stage.results.reads)
+        if index or self.scan is None:
+            stage.scheduler.close()
+        self.stages.append(stage)
+        return stage
 
-    def _required_paths(self) -> list[str]:
-        """A few inputs from each INPUT argument, and the other files that a worker would open."""
-        manifest, spec = self._job.manifest, self._job.loaded.spec
-        paths = [*self._plan.depends, *([spec.target] if spec.kind == "pipeline" else [])]
-        paths += ["."] * (spec.kind == "shell")
-        if self._plan.stages[0].each != "value":
-            paths += [
-                manifest.names[first] for first, _ in manifest.roots[:20] if first < len(manifest.names)
-            ]
-            paths += [*manifest.names[:: len(manifest.names) // 20 + 1], *filter(None, [self._stdin])]
-        return [os.path.abspath(path) for path in dict.fromkeys(paths) if os.path.exists(path)]
+    def _has_completed(self) -> bool:
+        return bool(self._database.keys(addresses.TOP, 1))
 
-    def _stop(self, error: BaseException) -> None:
+    def _end_stage(self, stage: StageRun, coordinator: Coordinator) -> bool:
+        """Judge and record a stage, and return whether it is complete."""
+        verdict = stage.scheduler.verdict()
+        coordinator.publish()
+        self._recorder.stage_ended(verdict)
+        for shard in stage.scheduler.shards.values():
+            if shard.partial:
+                self._needs.append(addresses.SHARD + shard.partial.fingerprint)
+            if shard.leaf.data and isinstance(shard.leaf.data.items, bytes):
+                self._needs.append(addresses.BLOCK + shard.leaf.data.items)
+        return verdict.complete
+
+    def _store_failed_inputs(self, stage: StageRun) -> bytes:
+        failed = {it.input: it.error for it in of_stage(stage, True) if it.input is not None}
+        return StoredBlocks(self._database).put(pickle.dumps(list(failed.items()))) if failed else b""
+
+    def _conclude(self, finished: Finished, complete: bool) -> None:
+        record, plan = finished.record, self._plan
+        if finished.run is not None:
+            record.rows = sum(ref.rows for ref in finished.run)
+            if plan.depth:
+                record.depth = plan.depth(finished.rows())
+            for notice in plan.review(finished.rows()) if plan.review else ():
+                self._view(events.Notice(notice))
+        self.versions.check()
+        self._database.before_commit = None  # the output may well be among the files that are watched
+        if complete and self._options.prune and not self._options.limit:
+            self._view(events.Notice(f"Pruned {count(self.own_files.prune(), 'file')}."))
+        if complete or self._options.allow_incomplete:
+            record.output_pending = self._job.output
+        self._recorder.run_ended("complete" if complete else "incomplete")
+
+    def _deliver(self, to: Destination, coordinator: Coordinator, result: Run | None) -> None:
         record = self._recorder.record
-        if record.state == "running" and not isinstance(error, DamagedStore):
-            interrupted = isinstance(error, KeyboardInterrupt)
-            with suppress(MrtreeError):  # the disk may be full, and the first error says more
-                self._recorder.run_ended(
+        delivery.deliver(
+            *(to, record, self._recorder.failures if record.state != "complete" else (), result),
+            StoredBlocks(self._database),
+            database=self._database,
+            parallel_map=coordinator.parallel_map,
+            workers=record.workers,
+            shares_files=self._options.engine != "dask",
+        )
+        if record.output_pending:
+            record.output_pending = None
+            self._recorder.save_job()
+            self._database.commit()
+
+    def _stop(self, error: BaseException, coordinator: Coordinator) -> None:
+        """Save what can be saved of a run that an error or a signal has stopped, and say how to go on."""
+        database, recorder = self._database, self._recorder
+        if self._engine:
+            self._engine.end()
+        if self._engine and recorder.record.state == "running" and not isinstance(error, DamagedStore):
+            interrupted = isinstance(error, KeyboardInterrupt | BrokenPipeError)
+            with suppress(MrtreeError, OSError):  # the disk may be full, and the first error says more
+                try:
+                    self.versions.check()
+                except DependencyChanged:  # what is not committed may have been made from the changed file
+                    database.discard()
+                    recorder.go_back()
+                database.before_commit = None
+                if recorder.in_stage:
+                    coordinator.stop()
+                    self._end_stage(self.stages[-1], coordinator)
+                recorder.run_ended(
                     "interrupted" if interrupted else "failed", None if interrupted else str(error)
                 )
-        if self._database.pending_bytes:  # the record counts work that could not be saved
+        record = recorder.record
+        if database.pending_bytes:  # the record counts work that could not be saved
             record = replace(record, inputs_done=0)
         if isinstance(error, Signalled):
             error.message = summary.stopped(error.message, record, self._options)
-        elif type(error) is MrtreeError:
+        elif self._engine and type(error) in (MrtreeError, DependencyChanged):
             error.args = (summary.stopped(str(error), record, self._options),)
 
-    def _run_stages(self, coordinator: Coordinator) -> Run | None:
-        plan, options, recorder = self._plan, self._options, self._recorder
-        items = self._first_items(coordinator)
-        retry = retries_tolerated(self._before, self._resumed)
-        for index, eras in enumerate(self._eras):
-            stage_plan = stages.plan_stage(
-                plan,
-                index,
-                items,
-                eras,
-                options,
-                self._database,
-                epoch=recorder.record.epoch,
-                retry_tolerated=retry,
-            )
-            scheduler = stages.schedule(stage_plan, options)
-            recorder.stage_started(stage_plan, scheduler)
-            coordinator.run_stage(stage_plan, scheduler)
-            complete = recorder.stage_ended()
-            self._needs += [
-                addresses.SHARD + node.partial.fingerprint for node in scheduler.nodes if node.partial
-            ]
-            if stage_plan.for_stage:
-                if not complete and not options.allow_incomplete:
-                    return None
-                items = stages.items_after(stage_plan, scheduler, plan.stages[index + 1].each)
-        assert scheduler.root.partial
-        recorder.record.result = scheduler.root.partial.fingerprint.hex()
-        return scheduler.root.partial.run
-
-    def _first_items(self, coordinator: Coordinator) -> Items:
-        job, record = self._job, self._recorder.record
-        if job.objects is not None:
-            objects = stages.object_items(job.objects, self._database)
-            record.inputs = objects.spans().total
-            self._needs += [addresses.BLOCK + ref.id for run in objects.runs for ref in run]
-            return objects
-        cache = stages.RangeCache(self._database)
-        items: ListedItems = stages.listed_items(
-            job.loaded, job.manifest, job.options, self._stdin, coordinator.spread, cache
-        )
-        marks = records.write_marks(self._database, items.names, items.marks)
-        record.marks = marks.hex()
-        self._needs += [marks, *cache.used]
-        return items
-
-    def sweep(self) -> None:
+    def collect_garbage(self) -> None:
         try:
-            needs = self._needs + self._recorder.needs
-            garbage.sweep(self._database, self._manifest, needs, self._recorder.record.epoch)
+            needs = [*self._needs, *self._recorder.needs, *(self.scan.entries if self.scan else ())]
+            garbage.collect(self._database, self._manifest, needs, self.versions.generation)
         except DamagedStore:
             raise
-        except MrtreeError as error:  # the answer is out; the next run will sweep
+        except MrtreeError as error:  # the result is out, and the next run will try again
             self._view(events.Notice(f"Superseded work was not dropped: {error}"))
 
 
-def _rows(finished: Finished) -> Iterator[tuple[Any, Any]]:
-    return (row for keys, values in finished.columns() for row in zip(keys, values, strict=True))
+def _exists(name: str) -> bool:
+    """Return whether an input is still there. A remote one, or a member of an archive that is, may be."""
+    try:
+        os.stat(name)
+    except NotADirectoryError:
+        return True
+    except (OSError, ValueError):
+        return "://" in name
+    return True

@@ -1,96 +1,160 @@
-"""Getting a stage ready to run: its items, its tree, and what the store has of it."""
+"""One stage of a run: its scheduler, its stored results, and the leaves of a stage that reads stored rows."""
 
 from __future__ import annotations
 
 import pickle
-import shutil
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import islice, pairwise
 from typing import Any
 
+from mrtree import formats
 from mrtree.blocks.codec import Run
 from mrtree.blocks.writer import RunWriter
+from mrtree.deps import keys
+from mrtree.deps.format_1 import Format1Keys
+from mrtree.deps.keys import CodeVersion, ShardKeys
 from mrtree.errors import UsageError
-from mrtree.loader import Loaded
-from mrtree.options import Options
-from mrtree.plan.positions import Spans
+from mrtree.plan import tree
+from mrtree.plan.events import Failure
 from mrtree.plan.scheduler import Scheduler
-from mrtree.plan.stage import Plan, Stage
-from mrtree.plan.tree import Shard, build_tree, default_leaf_size
-from mrtree.runs.versions import sees_roots
-from mrtree.sources.items import Items, ListedItems, StoredItems
-from mrtree.sources.manifest import Manifest
+from mrtree.plan.shards import ShardStatus
+from mrtree.plan.tree import Leaf
+from mrtree.runs.prepare import Prepared
+from mrtree.sources.items import Items, LeafItems, StoredItems
 from mrtree.store import addresses
 from mrtree.store.database import Database, StoredBlocks
-from mrtree.store.results import CodeVersion, StoredResults
-from mrtree.worker.scan import Examining, Spread, survey
+from mrtree.store.results import ReuseRules, StoredResults
+from mrtree.worker.call_cache import always_reads
+from mrtree.worker.messages import CallLookUp
 
 _OBJECTS = 512  # in an item
+_LOADED_LEAVES = 8
 
 
-@dataclass(frozen=True)
-class StagePlan:
-    index: int
-    stage: Stage
-    items: Items
-    spans: Spans
-    tree: Shard
-    eras: Sequence[CodeVersion]
-    results: StoredResults
-    for_stage: bool  # whether a later stage reads its result
-    is_stale: Callable[[int], bool]  # whether an item must be mapped again, although it is stored
+class StageRun:
+    """A stage with its scheduler, to which its leaves are still to be added.
 
+    `output_is_stale(number, versions)` says whether an input's --map-output file must be made again.
+    """
 
-class RangeCache:
-    """The ranges of files that have not changed, so that they need not be read to be split."""
+    def __init__(
+        self,
+        job: Prepared,
+        index: int,
+        database: Database,
+        versions: Sequence[CodeVersion],
+        format_1: Format1Keys | None,
+        *,
+        generation: str,
+        retry_tolerated: bool,
+        stdin: str | None,
+        output_is_stale: Callable[[int, list[bytes]], bool] | None = None,
+        failed_inputs: bytes = b"",
+    ) -> None:
+        options, stages = job.options, job.loaded.plan.stages
+        self.index, self.versions, self.failed_inputs = index, versions, failed_inputs
+        self.stage = stage = stages[index]
+        self.mode, self.blocks = formats.mode(stage.each), StoredBlocks(database)
+        self.for_stage = index + 1 < len(stages)  # whether a later stage reads its result
+        self.streams = options.stream and not self.for_stage
+        self._database, self._generation, self._stdin = database, generation, stdin
+        self._format_1, self._output_is_stale = format_1, output_is_stale
+        self.items = lru_cache(_LOADED_LEAVES)(self._load_items)
+        self._places: dict[tuple[ShardStatus, int], str] = {}
+        form, root_form = "rows", ""
+        if fold := stage.fold:
+            form = fold.form if fold.revision == 1 else f"{fold.form} {fold.revision}"
+            root_form = "items" if self.for_stage else "results"
+        self.keys = [ShardKeys(version, form, root_form) for version in versions]
+        rules = ReuseRules(
+            self.keys,
+            always_reads(stage),
+            retry_failed=retry_tolerated or not any(stage.policy.tolerate),
+            is_stale=self.is_stale if stage.redo or output_is_stale else None,
+            writes=bool(stage.writer),
+            format_1=format_1,
+            checksum=options.checksum,
+        )
+        self.results = StoredResults(database, rules, self.items)
+        self.scheduler = Scheduler(
+            self.results,
+            stage.policy,
+            keyed=fold is not None,
+            fan_in=options.fan_in,
+            may_give_up=not (options.allow_incomplete or options.stream),
+            writes=bool(stage.writer),
+            streams=self.streams,
+            step=(stage.reading.rows or formats.ARROW_ROWS) if self.mode.arrow else stage.batch or 1,
+        )
+        self.inputs = self.size = 0  # of the leaves so far
+        self._stored_calls = self.results.stored_calls(1 << 16)
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self.used: list[bytes] = []
+    def add_leaves(self, leaves: Iterable[Leaf]) -> None:
+        for leaf in leaves:
+            self.inputs += leaf.inputs
+            self.size += leaf.size
+            self.scheduler.add_leaf(leaf)
 
-    def get(self, key: bytes) -> bytes | None:
-        self.used.append(addresses.RANGES + key)
-        return self._database.get(addresses.RANGES + key)
+    @property
+    def unit(self) -> tuple[str, int]:
+        """What the stage's progress is counted in, and how many of those it has."""
+        if not self.mode.stored:
+            return "input" if self.inputs == self.scheduler.items else "range", self.scheduler.items
+        noun = "item" if not self.mode.unpacks else "pair" if self.mode.loads_values else "key"
+        return noun, self.scheduler.expected_calls
 
-    def put(self, key: bytes, value: bytes) -> None:
-        self._database.put(addresses.RANGES + key, value)
+    def _load_items(self, leaf: ShardStatus) -> Items:
+        data: LeafItems = leaf.leaf.data
+        return data.load(self.blocks, leaf.shard.start, self.stage.numbered, self._stdin)
 
+    def place(self, leaf: ShardStatus, position: int) -> str:
+        """Return the input and line, or the key, of a call, as a message names it."""
+        if (leaf, position) not in self._places:
+            input, line, key = self.items(leaf).place(position, self.blocks)
+            self._places[leaf, position] = Failure(leaf.shard.path, input, line, "", key).place
+        return self._places[leaf, position]
 
-def spool_stdin(path: str) -> str:
-    with open(0, "rb", closefd=False) as source, open(path, "wb") as file:
-        shutil.copyfileobj(source, file, 1 << 20)
-    return path
+    def is_stale(self, leaf: ShardStatus, start: int, stop: int) -> bool:
+        """Return whether any of these items must be mapped again, although its result is stored."""
+        items, redo, check = self.items(leaf), self.stage.redo, self._output_is_stale
+        if redo and any(redo(items.name(item), item, self.look_up) for item in range(start, stop)):
+            return True
+        if not check or start == stop:
+            return False
+        inputs = [(item, item, item + 1) for item in range(start, stop)]
+        if self.stage.writer:  # the leaf is one input
+            inputs = [(leaf.number, leaf.shard.start, leaf.shard.stop)]
+        return any(
+            check(number, [keys.input_version(it.map, items.facts(a, b)) for it in self.versions])
+            for number, a, b in inputs
+        )
 
+    def look_up(self, key: bytes) -> bytes | None:
+        """Return what a call stored with `context.keep`."""
+        return self._database.get(addresses.note(self._generation, key))
 
-def split_size(stage: Stage, options: Options) -> int:
-    if stage.each not in ("line", "record", "chunk"):
-        return 0
-    from mrtree.formats.splits import default_split_size
+    def call_look_up(self, always: bool = False) -> CallLookUp | None:
+        """Return how to look calls up in the call cache, or None if too few are stored to be worth it."""
+        every_call = self.mode.one_call or self.stage.waits or self.stage.costly
+        enough = 1 if every_call else min(self.scheduler.expected_calls // 200 + 1, 1 << 16)
+        if not always and self._stored_calls < enough:
+            return None
+        return CallLookUp(tuple(sorted(self.results.reads)), self._format_1)
 
-    return options.split_size or default_split_size(stage.each)
-
-
-def listed_items(
-    loaded: Loaded, manifest: Manifest, options: Options, stdin: str | None, spread: Spread, cache: RangeCache
-) -> ListedItems:
-    stage = loaded.plan.stages[0]
-    items = ListedItems(
-        stage.each,
-        manifest.names,
-        manifest.roots,
-        stdin=stdin,
-        rooted=sees_roots(loaded),
-        numbered=stage.numbered,
-    )
-    if stage.each == "value":
-        return items
-    how = Examining(stage.each, stage.reading, split_size(stage, options), options.checksum)
-    return survey(items, how, spread, cache)
+    def result_items(self, single: bool) -> StoredItems:
+        """Return the items of the stage that reads this one's result."""
+        root = self.scheduler.root
+        assert root and root.partial
+        if self.stage.fold:
+            return StoredItems.by_keys(root.partial.run, single)
+        leaves = (it for it in self.scheduler.shards.values() if not it.children and it.shard.items)
+        return StoredItems.of([(it.leaf.last, it.partial.run) for it in leaves if it.partial], single)
 
 
 def object_items(objects: Iterable[Any], database: Database) -> StoredItems:
-    """A library call's objects go to the store as they come, each under its number."""
+    """Store a library call's objects as they come, each under its number, and return them as items."""
     rest, runs = iter(objects), list[tuple[str, Run]]()
     while some := list(islice(rest, _OBJECTS)):
         first = len(runs) * _OBJECTS
@@ -102,63 +166,24 @@ def object_items(objects: Iterable[Any], database: Database) -> StoredItems:
             raise UsageError(f"an item cannot be pickled: {error}") from None
         if database.pending_bytes > 8 << 20:
             database.commit()
-    return StoredItems.of("object", runs)
+    return replace(StoredItems.of(runs), are_objects=True)
 
 
-def items_after(stage_plan: StagePlan, scheduler: Scheduler, each: str) -> StoredItems:
-    """The items of the stage that reads this one's result."""
-    assert scheduler.root.partial
-    if stage_plan.stage.fold:
-        return StoredItems.by_keys(each, scheduler.root.partial.run)
-    leaves = (node for node in scheduler.nodes if not node.children and node.shard.items)
-    return StoredItems.of(
-        each, [(stage_plan.items.name(it.shard.stop - 1), it.partial.run) for it in leaves if it.partial]
-    )
-
-
-def plan_stage(
-    plan: Plan,
-    index: int,
-    items: Items,
-    eras: Sequence[CodeVersion],
-    options: Options,
-    database: Database,
-    *,
-    epoch: str,
-    retry_tolerated: bool,
-) -> StagePlan:
-    stage, spans = plan.stages[index], items.spans()
-    leaf_size = (
-        (index == 0 and options.leaf_size) or stage.leaf_size or default_leaf_size(items.count, items.size)
-    )
-    tree = build_tree(items.count, items.name, leaf_size, options.fan_in)
-    for_stage, redo = index + 1 < len(plan.stages), stage.redo
-
-    def is_stale(item: int) -> bool:
-        return bool(redo and redo(items.name(item), item, lambda it: database.get(addresses.note(epoch, it))))
-
-    results = StoredResults(
-        database,
-        items,
-        spans,
-        eras,
-        form=stage.fold.form if stage.fold else "rows",
-        root_form="" if not stage.fold else "items" if for_stage else "results",
-        retry_failed=retry_tolerated or not any(stage.policy.tolerate),
-        redo=is_stale if redo else None,
-        all_costly=stage.waits or stage.costly,
-    )
-    return StagePlan(index, stage, items, spans, tree, eras, results, for_stage, is_stale)
-
-
-def schedule(stage_plan: StagePlan, options: Options) -> Scheduler:
-    """Making a scheduler looks up all that is stored of its stage, and writes nothing."""
-    keyed, may_give_up = stage_plan.stage.fold is not None, not options.allow_incomplete
-    return Scheduler(
-        stage_plan.tree,
-        stage_plan.spans,
-        stage_plan.results,
-        stage_plan.stage.policy,
-        keyed=keyed,
-        may_give_up=may_give_up,
-    )
+def stored_leaves(items: StoredItems, leaf_size: int | None) -> Iterator[Leaf]:
+    """Cut stored items into leaves, as List and Probe cut a job's inputs. There is at least one."""
+    start, sizes = 0, [sum(ref.size for ref in run) for run in items.runs]
+    while True:
+        most = leaf_size or tree.default_leaf_size(start)
+        stop = tree.shard_end(start, most, items.name) if items.count - start > most else items.count
+        names = items.names[start:stop]
+        ends = [len(names)] if leaf_size else tree.cut_by_size(sizes[start:stop], names.__getitem__, most)
+        for a, b in pairwise([start, *(start + end for end in ends)]):
+            some = items.slice(a, b)
+            rows = [sum(ref.rows for ref in run) for run in some.runs]
+            first_and_last = (some.names[0], some.names[-1]) if some.names else ("", "")
+            data = LeafItems(some, some.facts(a, b))
+            yield Leaf(
+                b - a, sum(rows), sum(sizes[a:b]), *first_and_last, None if some.single else rows, data
+            )
+        if (start := stop) == items.count:
+            return

@@ -1,105 +1,151 @@
-"""What a job's id and the fingerprints of its code are made of."""
+"""The code versions of one run: which stored results it may use, and the check that none goes stale meanwhile."""
 
 from __future__ import annotations
 
 import os
-import re
-import sys
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from dataclasses import replace
 
+from mrtree import formats
+from mrtree.deps import format_1, imports, versions
+from mrtree.deps.answers import FORMAT_1_API_BASE
+from mrtree.deps.files import FileWatch
+from mrtree.deps.format_1 import Format1Keys
+from mrtree.deps.keys import CodeVersion
+from mrtree.deps.modules import Import
 from mrtree.errors import MrtreeError
-from mrtree.loader import JOB_MODULE, Loaded, job_folder, job_name
-from mrtree.options import Options
-from mrtree.plan.stage import JobSpec
-from mrtree.plan.tasks import fingerprint
-from mrtree.sources.local import Filters, Walker
-from mrtree.store.results import CodeVersion
-from mrtree.worker.scan import file_digest
-
-_CODE = ("the job", "the module ")  # the grounds that `map_version` stands in for
+from mrtree.runs import summary
+from mrtree.runs.prepare import Prepared
+from mrtree.store import addresses
+from mrtree.store.database import Database
+from mrtree.store.records import JobRecord
 
 
-def job_id(spec: JobSpec, sources: Sequence[str], options: Options) -> str:
-    if options.name:
-        return options.name
-    filters = options.include, options.exclude, options.hidden
-    digest = fingerprint(spec.kind, spec.target, sorted(spec.settings.items()), filters, sources)
-    name = re.sub(r"[^A-Za-z0-9_]+", "-", job_name(spec)).strip("-")[:40] or "job"
-    return f"{name}-{digest.hex()[:6]}"
+class DependencyChanged(MrtreeError):
+    """A file that the job depends on was changed during the run."""
 
 
-def grounds(loaded: Loaded) -> dict[str, str]:
-    """A hash of each thing that the results depend on beside the inputs, under the words that name it."""
-    spec, plan = loaded.spec, loaded.plan
-    found: dict[str, object] = {
-        "the job file" if name == JOB_MODULE else f"the module {name}": source
-        for name, (_, source) in loaded.sources.items()
-    }
-    if spec.kind == "pickle":
-        found["the job"] = spec.version
-    elif spec.kind in ("builtin", "pipeline"):
-        path = sys.modules[f"mrtree.jobs.{spec.target}"].__file__ if spec.kind == "builtin" else spec.target
-        found["the job"] = list(_contents(path or ""))
-    if spec.kind != "shell":  # whose stages each have their own command for a version
-        found |= {f"the parameter {name}": value for name, value in spec.settings.items()}
-    for path in plan.depends:
-        # A relative path may be meant from the working folder or from the job's.
-        places = dict.fromkeys(
-            os.path.abspath(os.path.join(base, path)) for base in ("", job_folder(spec) or "")
-        )
-        if not (present := list(filter(os.path.exists, places))):
-            raise MrtreeError(f"the job depends on {path}, which does not exist")
-        found[f"the file {path}"] = [list(_contents(place)) for place in present]
-    found |= {f"the variable {name}": os.environ.get(name) for name in plan.env}
-    first = plan.stages[0]
-    found["the reading options"] = first.each, first.reading.encoding, first.reading.delimiter
-    return {words: fingerprint(value).hex() for words, value in sorted(found.items())}
+def saved_versions(record: JobRecord) -> list[list[CodeVersion]]:
+    return [_from_hex(stage.versions) for stage in record.stages]
 
 
-def _contents(path: str) -> Iterator[tuple[str, bytes]]:
-    walker = Walker(Filters((), ["__pycache__"]), hidden=True, forbids=lambda path: False)
-    for file in filter(
-        os.path.isfile, chain.from_iterable(walker.walk(path)) if os.path.isdir(path) else [path]
-    ):
-        yield file[len(path) :], file_digest(file, os.path.getsize(file))
+def _from_hex(rows: list[list[str]]) -> list[CodeVersion]:
+    return [CodeVersion(*map(bytes.fromhex, row)) for row in rows]
 
 
-def changes(before: dict[str, str], now: dict[str, str]) -> list[str]:
-    return [words for words in {**now, **before} if before.get(words) != now.get(words)]
+def to_hex(some: list[CodeVersion] | tuple[CodeVersion, ...]) -> list[list[str]]:
+    return [[part.hex() for part in version] for version in some]
 
 
-def eras(
-    loaded: Loaded, options: Options, grounds: dict[str, str], epoch: str, chunk_size: int | None
-) -> list[CodeVersion]:
-    """One for each stage."""
-    model = options.model, options.context_tokens
-    code = [ground for ground in grounds.items() if ground[0].startswith(_CODE)]
-    rest = [ground for ground in grounds.items() if not ground[0].startswith(_CODE)]
-    return [
-        CodeVersion(
-            fingerprint(
-                *(epoch, index, stage.each, chunk_size, rest),
-                *(_version(stage.map_version, code), model if stage.costly else None),
-            ),
-            fingerprint(_version(stage.reduce_version, code)),
-        )
-        for index, stage in enumerate(loaded.plan.stages)
-    ]
+class RunVersions:
+    """The digests of a job's dependencies as they are now, and the versions that each stage accepts.
 
+    `before` is the record of the job's last run.
+    """
 
-def _version(given: str | None, code: object) -> object:
-    return code if given is None else given
+    def __init__(self, job: Prepared, database: Database, before: JobRecord | None) -> None:
+        self._job, self._database, self._before = job, database, before
+        plan, options = job.loaded.plan, job.options
+        self.generation = os.urandom(8).hex() if options.fresh else before.generation if before else ""
+        self._watch = FileWatch()
+        for label, dependency in versions.all_dependencies(plan).items():
+            if paths := getattr(dependency, "paths", None):
+                self._watch.add(label, paths)
+        self._imports_address = addresses.IMPORTS + imports.list_key(self.generation, plan.code)
+        self._imports = imports.RunTimeImports(database.get(self._imports_address))
+        if self._imports.has_changed:
+            database.put(self._imports_address, self._imports.dump())
+        plan = replace(plan, code=(*plan.code, *self._imports.dependencies))
+        self.digests = versions.digests(plan)
+        mode = formats.mode(plan.stages[0].each)
+        self._chunk_size = (options.split_size or mode.split_size) if mode.chunks else None
+        current = versions.code_versions(plan, options, self.digests, self.generation, self._chunk_size)
+        self.stages = [[version] for version in current]
+        self.format_1: list[Format1Keys | None] = [None] * len(current)
+        self._comparable = current  # as the last run would have computed them
+        if before and not options.fresh:
+            self._adopt(before)
 
+    def _adopt(self, before: JobRecord) -> None:
+        """Find out which results of format 1 still hold."""
+        loaded, stages = self._job.loaded, self._job.loaded.plan.stages
+        if before.format == 1:
+            self._comparable = format_1.code_versions(
+                loaded,
+                self._job.options,
+                self.digests,
+                before.dependencies,
+                self.generation,
+                self._chunk_size,
+            )
+            ran = max(before.started, before.updated)
+            self.format_1 = [
+                format_1.keys_for(loaded, stage, [old], ran)
+                for stage, old in zip(stages, self._comparable, strict=True)
+            ]
+            if before.uses_model:
+                api_base = (before.options.get("api_base") or "").encode()
+                self._database.put(addresses.note(self.generation, FORMAT_1_API_BASE), api_base)
+            return
+        for index, (stage, now) in enumerate(zip(before.stages, self.stages, strict=False)):
+            if stage.format_1 and _from_hex(stage.versions)[0].map == now[0].map:
+                old, rooted, has_states = stage.format_1
+                same_reducer = _from_hex(stage.versions)[0] == now[0]
+                self.format_1[index] = Format1Keys(
+                    tuple(_from_hex(old[:1])), rooted, has_states and same_reducer
+                )
 
-def keeping(current: CodeVersion, saved: Sequence[CodeVersion]) -> list[CodeVersion]:
-    """The eras of a stage that keeps what older code has done; see `store.ledger.Ledger`."""
-    if not saved or saved[0] == current:
-        return list(saved) or [current]
-    return [current, CodeVersion(fingerprint(current.map, list(map(tuple, saved))), current.reduce), *saved]
+    def is_unchanged(self, stage: int, part: str) -> bool:
+        """Return whether a stage's "map" or "reduce" code is what the last run had."""
+        saved = saved_versions(self._before) if self._before else []
+        if stage >= min(len(saved), len(self._comparable)):
+            return False
+        return bool(getattr(saved[stage][0], part) == getattr(self._comparable[stage], part))
 
+    @property
+    def are_unchanged(self) -> bool:
+        return bool(self._before and [it[0] for it in saved_versions(self._before)] == self._comparable)
 
-def sees_roots(loaded: Loaded) -> bool:
-    """Whether the job may read `source().root`. If not, it need not care which argument named an input."""
-    texts = [source for _, source in loaded.sources.values()] + [loaded.spec.payload]
-    return all(any(word in text for text in texts) for word in (b"source", b"root"))
+    @property
+    def changes(self) -> list[str]:
+        """The labels of the dependencies that have changed since the last run."""
+        if not (before := self._before):
+            return []
+        changed = versions.changes(before.dependencies, self.digests)
+        if before.format == 1:  # it knew fewer kinds of dependency
+            return [label for label in changed if label in before.dependencies and label in self.digests]
+        return changed
+
+    def resume(self, keep_done: bool) -> None:
+        """Accept the versions of the run that is resumed. Raise if the code has changed, unless `keep_done`."""
+        before, options = self._before, self._job.options
+        assert before
+        # With no change that has a name, a model job has another server, or mrtree has been upgraded.
+        is_edited = bool(self.changes) or not (before.uses_model or before.format == 1)
+        if not self.are_unchanged and not keep_done:
+            if not is_edited:
+                return
+            other = "a script or the suffix of -o" if before.runs_commands else "the job's code"
+            raise MrtreeError(
+                f"{before.id} was started before {' and '.join(self.changes[:5]) or other} changed.\n"
+                f"Keep what is done, and run only the rest with the new code: "
+                f"{summary.command(f'resume {before.id} --keep-done', options)}\n"
+                "Or redo it all with the new code, by the same `mrtree run` command as before."
+            )
+        for index, saved in enumerate(saved_versions(before)[: len(self.stages)]):
+            [now] = self.stages[index]
+            if before.format > 1:
+                self.stages[index] = versions.keeping(now, saved)
+            elif len(old := versions.keeping(self._comparable[index], saved)) > 1:
+                self.stages[index] = versions.keeping(now, old)
+                rooted = bool((keys := self.format_1[index]) and keys.rooted)
+                self.format_1[index] = Format1Keys(tuple(old), rooted, has_states=True)
+
+    def imported(self, found: Import) -> None:
+        """Record a module that a worker imported, before any result that depends on it."""
+        if self._imports.add(found):
+            self._database.put(self._imports_address, self._imports.dump())
+
+    def check(self) -> None:
+        """Raise if a file that the job depends on has changed. This is called before each commit."""
+        if label := self._watch.changed():
+            raise DependencyChanged(f"Stopped, since {label} changed during the run.")

@@ -20,7 +20,6 @@ from mrtree.options import Options
 from mrtree.plan.stage import Dependency, Plan, Stage
 from mrtree.shell import merging, placeholders, streaming, sweeps
 from mrtree.shell.command import Command, ParsedCommand, held
-from mrtree.shell.keeping import KeptFiles
 from mrtree.shell.mapping import Mapper
 from mrtree.shell.placeholders import NAME_PARTS
 
@@ -67,7 +66,11 @@ def _plan(settings: Mapping[str, str], options: Options, commands: _Commands) ->
     _check(settings, options, mode)
     command = commands.get("map", _map_placeholders(mode, sources), sources) if "map" in settings else None
     pattern, suffix = settings.get("map_output"), merging.suffix_of(options.output)
-    files = KeptFiles(pattern, mode.reads_files) if pattern else None
+    files = None
+    if pattern:
+        from mrtree.output.map_output import MapOutput
+
+        files = MapOutput(pattern, mode.reads_files)
     mapper = Mapper(command, files, suffix, sources)
     stage = Stage(
         "map",
@@ -78,12 +81,11 @@ def _plan(settings: Mapping[str, str], options: Options, commands: _Commands) ->
         dependencies=commands.dependencies("map"),
         numbered=bool(command and command.parsed.numbered) or "{#}" in (pattern or ""),
         value_stamp=sweeps.file_stamps if sources else None,
-        redo=files.is_stale if files else None,
+        map_output=files,
     )
     plan = Plan(
         (stage,),
         shape="raw",
-        own_outputs=files.own_outputs if files else None,
         one_id_for_all_inputs=bool(sources),
     )
     if "merge" in settings:

@@ -54,7 +54,7 @@ class Command:
         """Yield the command's stdout as it comes, and raise at the end if the command failed."""
         errors = _Stderr()
         with self._start(stdin is not None, variables, files) as process:
-            if call := context.current_call.get(None):
+            if call := context.current.get(None):
                 call.on_timeout = partial(_kill, process)
             try:
                 yield from _exchange(process, iter(stdin or ()), errors)

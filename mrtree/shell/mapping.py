@@ -7,16 +7,19 @@ import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mrtree.errors import CallError
 from mrtree.shell import placeholders, streaming, sweeps
 from mrtree.shell.command import Command, held, read_file, written_by
-from mrtree.shell.keeping import KeptFiles
 from mrtree.shell.placeholders import NAME_PARTS, VARIABLES
 from mrtree.sources.compression import BLOCK
 from mrtree.sources.file import Chunk, File
 from mrtree.worker import context
+from mrtree.worker.encode import input_file
+
+if TYPE_CHECKING:
+    from mrtree.output.map_output import MapOutput
 
 
 class Mapper:
@@ -25,7 +28,7 @@ class Mapper:
     `suffix` is that of a temporary `{out}` file. `sources` is the number of a sweep's sources, or 0.
     """
 
-    def __init__(self, command: Command | None, files: KeptFiles | None, suffix: str, sources: int) -> None:
+    def __init__(self, command: Command | None, files: MapOutput | None, suffix: str, sources: int) -> None:
         self.command, self.files, self._sources = command, files, sources
         used = command.placeholders if command else frozenset()
         self._writes_out = "{out}" in used
@@ -50,11 +53,9 @@ class Mapper:
         if not self.command:
             yield from _content(item)
         elif self.files:
-            path = self.files.path(_name_of(item) or "", context.current_call.get().item)
-            with self.files.making(path) as unfinished:
+            with input_file(self.files) as (unfinished, _):
                 self._run_into(unfinished, item)
-            self.files.note(path)
-            yield from read_file(path) if read_back else ()
+                yield from read_file(unfinished) if read_back else ()
         elif self._writes_out:
             with tempfile.TemporaryDirectory(dir=context.scratch()) as folder:
                 self._run_into(path := f"{folder}/out{self._suffix}", item)
@@ -72,7 +73,7 @@ class Mapper:
 
     def _run(self, item: Any, out: str = "") -> Iterator[bytes]:
         assert self.command
-        call, variables = context.current_call.get(), streaming.variables(item)
+        call, variables = context.current.get(), streaming.variables(item)
         variables[VARIABLES["{#}"]], variables[VARIABLES["{%}"]] = str(call.item + 1), str(call.slot)
         variables[VARIABLES["{out}"]] = as_operand(out)
         words = sweeps.words_of(item) if self._sources else [item]

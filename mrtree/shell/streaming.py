@@ -135,7 +135,7 @@ def variables(item: File | Chunk | str) -> dict[str, str]:
 
 def _task_variables(kind: str) -> dict[str, str]:
     """Return Hadoop's ids for the current call. `kind` is "m" for a mapper and "r" for a reducer."""
-    run, number = context.run_id(), context.current_call.get().item
+    run, number = context.run_id(), context.current.get().item
     task, is_map = f"{run}_0001_{kind}_{number:06}", str(kind == "m").lower()
     names = {
         "mapreduce_job_id mapred_job_id": f"job_{run}_0001",

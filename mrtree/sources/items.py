@@ -1,28 +1,30 @@
-"""A stage's items, in columns: a manifest of millions must not cost an object for each.
+"""The items of one leaf, in columns, so that a leaf of thousands of files costs no object for each.
 
-Items keep their numbers in a `slice`, which is the part that a task takes to its worker.
+Items are numbered through the whole stage, and `first` is the number of a leaf's first one.
 """
 
 from __future__ import annotations
 
+import pickle
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from operator import itemgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from xxhash import xxh3_128, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
-from mrtree.blocks.codec import BlockRef, Blocks, Run, decode_keys
-from mrtree.plan.positions import ITEM, Spans
-from mrtree.sources.stamps import PACKED, Stamp
+from mrtree.blocks.codec import PROTOCOL, BlockRef, Blocks, Run, decode_keys
+from mrtree.deps import format_1
+from mrtree.deps.keys import ItemFacts
+from mrtree.plan.positions import ITEM
+from mrtree.plan.tasks import Tallies
+from mrtree.sources.stamps import PACKED, Stamp, identities
 from mrtree.text import brief_repr
 
-if TYPE_CHECKING:
-    from mrtree.formats.splits import Split
-
-MARK = 24  # bytes that tell one state of an item from another: its size and times, or a hash of its content
+DIGEST = 16  # bytes
+_SPLIT_LINE = 2  # the index of that field of a `formats.Split`
 
 
 class InputLocation(NamedTuple):
@@ -35,51 +37,58 @@ class InputLocation(NamedTuple):
 
 @dataclass(frozen=True)
 class ListedItems:
-    """The items of a manifest: values, files, and the ranges of split files."""
+    """Items that come from the job's inputs: values, whole files, and the splits of files."""
 
-    each: str
-    names: list[str]  # the ranges of one input all have its name
-    roots: list[tuple[int, str]]  # (first item, the INPUT argument that it came from)
-    stamps: bytes = b""
-    marks: bytes = b""
-    ranges: dict[int, Split] = field(default_factory=dict)
-    continued: frozenset[int] = frozenset()  # the items that are not the first of their input
-    errors: dict[int, str] = field(default_factory=dict)  # inputs that could not be looked at
-    size: int = 0
-    split_size: int = 0
-    stdin: str | None = None  # the file that holds the input "-"
-    rooted: bool = False  # whether the job can see an item's root, which is then part of the item
-    numbered: bool = False  # likewise, its number
+    names: list[str]  # all the splits of one input have its name
+    roots: list[tuple[int, str]]  # (the index of its first item, the INPUT argument that it came from)
+    single: bool  # whether each item is one call
+    has_lines: bool = False
+    stamps: bytes = b""  # packed; values have none
+    versions: bytes = b""  # a hash that identifies each item, where its stamp does not
+    digests: bytes = b""  # the hash of each whole file, if they have been hashed
+    digest_kind: int = 0  # see `ItemFacts.content_kind`
+    splits: dict[int, tuple[object, ...]] = field(
+        default_factory=dict
+    )  # by index: a `formats.Split`'s fields
+    errors: dict[int, str] = field(default_factory=dict)  # by index: why an input could not be probed
+    parts: frozenset[int] = frozenset()  # the indexes of the splits that are not all of their input
+    # These belong to one run, and are not stored.
     first: int = 0
+    numbered: bool = False  # whether results depend on an item's number
+    stdin: str | None = None  # the file that holds the input "-"
+
+    def dump(self) -> bytes:
+        columns = (
+            self.stamps,
+            self.versions,
+            self.digests,
+            self.digest_kind,
+            self.splits,
+            self.errors,
+            self.parts,
+        )
+        joined = "\0".join(self.names) if self.names else None
+        return pickle.dumps((joined, self.roots, self.single, self.has_lines, *columns), PROTOCOL)
+
+    @classmethod
+    def load(
+        cls, data: bytes, first: int = 0, numbered: bool = False, stdin: str | None = None
+    ) -> ListedItems:
+        joined, *columns = pickle.loads(data)
+        items = cls([] if joined is None else joined.split("\0"), *columns)
+        return replace(items, first=first, numbered=numbered, stdin=stdin)
 
     @property
     def count(self) -> int:
         return len(self.names)
 
-    @property
-    def single(self) -> bool:
-        return self.each in ("file", "value")
-
-    @property
-    def unit(self) -> tuple[str, int]:
-        return "range" if self.continued else "input", self.count
-
-    def spans(self) -> Spans:
-        return Spans(self.count, None if self.single else list(map(self._span, range(self.count))))
-
-    def _span(self, item: int) -> int:
-        if part := self.ranges.get(item):
-            return 1 if self.each == "chunk" else part.lines
-        return -(self.stamp(item)[0] // (self.split_size if self.each == "chunk" else 64) + 1)
-
     def input(self, item: int) -> str:
         return self.names[item - self.first]
 
-    def name(self, item: int) -> str:
-        """What the tree is cut by."""
-        return f"{self.input(item)}@{self.ranges[item].start}" if item in self.continued else self.input(item)
+    name = input
 
     def location(self, item: int) -> str:
+        """Return where an input's bytes are, which differs from its name only for stdin."""
         name = self.input(item)
         return self.stdin if self.stdin and name == "-" else name
 
@@ -87,92 +96,85 @@ class ListedItems:
         return PACKED.unpack_from(self.stamps, (item - self.first) * PACKED.size)
 
     def root(self, item: int) -> str:
-        return self._roots(item, item + 1)[0][1]
+        return self._roots(item - self.first, item - self.first + 1)[0][1]
 
-    def _roots(self, start: int, stop: int) -> list[tuple[int, str]]:
-        first = max(bisect_right(self.roots, start, key=itemgetter(0)) - 1, 0)
-        return self.roots[first : bisect_left(self.roots, stop, key=itemgetter(0))]
+    def _roots(self, a: int, b: int) -> list[tuple[int, str]]:
+        first = max(bisect_right(self.roots, a, key=itemgetter(0)) - 1, 0)
+        some = self.roots[first : bisect_left(self.roots, b, key=itemgetter(0))]
+        return [(max(at - a, 0), root) for at, root in some]
 
-    def digest(self, start: int, stop: int) -> bytes:
+    def facts(self, start: int, stop: int) -> ItemFacts:
+        """Return the hashes that the cache keys of the items from `start` to `stop` are made of."""
         a, b = start - self.first, stop - self.first
-        hasher = xxh3_128("\0".join(self.names[a:b]).encode(errors="surrogatepass") + b"\0")
-        hasher.update(self.marks[a * MARK : b * MARK])
-        if self.rooted:
-            hasher.update(
-                ascii([(max(at - start, 0), root) for at, root in self._roots(start, stop)]).encode()
+        names = "\0".join(self.names[a:b]).encode(errors="surrogatepass") + b"\0%d" % (b - a)
+        if self.versions:
+            versions = self.versions[a * DIGEST : b * DIGEST]
+        else:
+            versions = identities(self.stamps[a * PACKED.size : b * PACKED.size]) if self.stamps else names
+        lines = (
+            [self.splits[at][_SPLIT_LINE] for at in range(a, b) if at in self.splits] if self.splits else []
+        )
+        return ItemFacts(
+            xxh3_128_digest(versions),
+            xxh3_128_digest(names + b"\0%d" % start if self.numbered else names),
+            xxh3_128_digest(ascii(lines).encode()),
+            xxh3_128_digest(ascii(self._roots(a, b)).encode()),
+            xxh3_128_digest(self.digests[a * DIGEST : b * DIGEST]),
+            self.digest_kind,
+        )
+
+    def format_1_key(self, start: int, stop: int, keys: format_1.Format1Keys, checksum: bool) -> bytes:
+        """Return the key that format 1 gave these items, which must be values or whole files."""
+        a, b = start - self.first, stop - self.first
+        marks = [
+            format_1.mark(
+                self.stamp(self.first + at),
+                self.versions[at * DIGEST : (at + 1) * DIGEST] if checksum or self.names[at] == "-" else None,
             )
-        if self.numbered:
-            hasher.update(b"%d" % start)
-        return hasher.digest()
+            for at in (range(a, b) if self.stamps else ())
+        ]
+        return keys.items(self.names[a:b], marks, self._roots(a, b), start if self.numbered else None)
 
-    def place(self, position: int, blocks: Blocks) -> InputLocation:
+    def place(self, position: int, blocks: Blocks | None = None) -> InputLocation:
         item, offset = divmod(position, ITEM)
-        if self.single:
+        if not self.has_lines:
             return InputLocation(self.input(item))
-        from mrtree.formats.readers import line_of
-
-        return InputLocation(
-            self.input(item), line_of(self.input(item), self.ranges.get(item), self.each, offset)
-        )
-
-    def slice(self, start: int, stop: int) -> ListedItems:
-        a, b, items = start - self.first, stop - self.first, range(start, stop)
-        return replace(
-            self,
-            names=self.names[a:b],
-            roots=self._roots(start, stop),
-            stamps=self.stamps[a * PACKED.size : b * PACKED.size],
-            marks=self.marks[a * MARK : b * MARK],
-            ranges={item: self.ranges[item] for item in items if item in self.ranges} if self.ranges else {},
-            continued=self.continued.intersection(range(start, stop + 1) if self.continued else ()),
-            errors={item: self.errors[item] for item in items if item in self.errors} if self.errors else {},
-            first=start,
-        )
+        split = self.splits.get(item - self.first)
+        first_line = split[_SPLIT_LINE] if split else 1
+        assert isinstance(first_line, int)
+        return InputLocation(self.input(item), first_line + offset)
 
 
 @dataclass(frozen=True)
 class StoredItems:
     """Items that are rows in the store: the result of the stage before, or the objects of a library call."""
 
-    each: str
     names: list[str]
     runs: list[Run]  # one for each item
+    single: bool = False  # whether each item is one call, and not one for each row
+    are_objects: bool = False
     first: int = 0
 
     @classmethod
-    def of(cls, each: str, named_runs: Sequence[tuple[str, Run]]) -> StoredItems:
-        if each == "stream":
-            return cls(each, ["all"], [tuple(chain.from_iterable(run for _, run in named_runs))])
-        return cls(each, [name for name, run in named_runs if run], [run for _, run in named_runs if run])
+    def of(cls, named_runs: Sequence[tuple[str, Run]], single: bool = False) -> StoredItems:
+        """Make an item of each run that has rows or, with `single`, one item of them all."""
+        if single:
+            return cls(["all"], [tuple(chain.from_iterable(run for _, run in named_runs))], single=True)
+        return cls([name for name, run in named_runs if run], [run for _, run in named_runs if run])
 
     @classmethod
-    def by_keys(cls, each: str, run: Run) -> StoredItems:
-        """Of a run that was written for a later stage."""
+    def by_keys(cls, run: Run, single: bool = False) -> StoredItems:
+        """Make the items of a sorted run that was written for a later stage."""
         items: list[list[BlockRef]] = [[]]
         for ref in run:
             items[-1].append(ref)
             if ref.ends_item:
                 items.append([])
-        return cls.of(each, [(ascii(refs[-1].last), tuple(refs)) for refs in items if refs])
+        return cls.of([(ascii(refs[-1].last), tuple(refs)) for refs in items if refs], single)
 
     @property
     def count(self) -> int:
         return len(self.runs)
-
-    @property
-    def single(self) -> bool:
-        return self.each == "stream"
-
-    @property
-    def size(self) -> int:
-        return sum(ref.size for run in self.runs for ref in run)
-
-    @property
-    def unit(self) -> tuple[str, int]:
-        return {"group": "key", "pair": "pair"}.get(self.each, "item"), self.spans().total
-
-    def spans(self) -> Spans:
-        return Spans(self.count, None if self.single else [sum(ref.rows for ref in run) for run in self.runs])
 
     def name(self, item: int) -> str:
         return self.names[item - self.first]
@@ -180,20 +182,22 @@ class StoredItems:
     def run(self, item: int) -> Run:
         return self.runs[item - self.first]
 
-    def digest(self, start: int, stop: int) -> bytes:
+    def facts(self, start: int, stop: int) -> ItemFacts:
         runs = map(self.run, range(start, stop))
-        return xxh3_128_digest(b"/".join(b"".join(ref.digest or ref.id for ref in run) for run in runs))
+        joined = b"/".join(b"".join(ref.digest or ref.id for ref in run) for run in runs)
+        return ItemFacts(xxh3_128_digest(joined))
+
+    def format_1_key(self, start: int, stop: int, keys: format_1.Format1Keys, checksum: bool) -> bytes:
+        return self.facts(start, stop).versions
 
     def place(self, position: int, blocks: Blocks) -> InputLocation:
         item, offset = divmod(position, ITEM)
         for ref in () if self.single else self.run(item):
             if offset < ref.rows:
                 key = decode_keys(blocks.get(ref.id))[offset]
-                return (
-                    InputLocation(f"item {key}")
-                    if self.each == "object"
-                    else InputLocation(None, key=brief_repr(key))
-                )
+                if self.are_objects:
+                    return InputLocation(f"item {key}")
+                return InputLocation(None, key=brief_repr(key))
             offset -= ref.rows
         return InputLocation(None)
 
@@ -203,3 +207,16 @@ class StoredItems:
 
 
 Items = ListedItems | StoredItems
+
+
+class LeafItems(NamedTuple):
+    """What the coordinator holds of a leaf's items. Listed ones stay in a block until they are needed."""
+
+    items: bytes | StoredItems  # the id of that block
+    facts: ItemFacts
+    tallies: Tallies = ()  # what the readers left out above the first record of its inputs
+
+    def load(self, blocks: Blocks, first: int, numbered: bool, stdin: str | None) -> Items:
+        if isinstance(self.items, StoredItems):
+            return self.items
+        return ListedItems.load(blocks.get(self.items), first, numbered, stdin)

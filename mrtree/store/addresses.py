@@ -1,37 +1,37 @@
-"""The keys of the store. Those of finished work are all one letter and 16 bytes; see docs/store.md."""
+"""The addresses of the store's entries: one letter for the kind, then a key that `deps` made."""
 
 from xxhash import xxh3_128_digest
 
-from mrtree.plan.tasks import fingerprint
+from mrtree.deps import keys
 
 LENGTH = 17
-
-BLOCK, CALL, LOG, MANIFEST, PIECE, RANGES, SHARD, TOP = (bytes([letter]) for letter in b"BCLMPRST")
-SWEPT = (BLOCK, CALL, LOG, MANIFEST, PIECE, RANGES, SHARD, TOP)  # dropped once nothing needs them
-NOTE = b"N"  # what a job asked to be remembered. Only --fresh drops it
+BLOCK, CALL, READS, LOG, MANIFEST, CHECKPOINT, SPLITS, SHARD, TOP = (bytes([it]) for it in b"BCDLMPRST")
+SWEPT = (BLOCK, CALL, READS, LOG, MANIFEST, CHECKPOINT, SPLITS, SHARD, TOP)  # dropped once nothing needs them
+IMPORTS = b"I"  # the modules that a job imported as it ran
+NOTE = b"N"  # what a job asked to keep, such as a model's answer. Only --fresh drops it
 
 
 def block_id(data: bytes) -> bytes:
     return xxh3_128_digest(data)
 
 
-def calls(era: bytes) -> bytes:
-    """The prefix of the stored calls of one version of a function."""
-    return CALL + era[:4]
+def calls(version: bytes) -> bytes:
+    """Return the prefix of the stored calls of one version of a function."""
+    return CALL + keys.call_prefix(version)
 
 
-def call(era: bytes, argument: bytes) -> bytes:
-    return calls(era) + xxh3_128_digest(era + argument)[:12]
+def call(version: bytes, argument: bytes) -> bytes:
+    return CALL + keys.call(version, argument)
 
 
-def checkpoints(era: bytes, item: bytes) -> bytes:
-    """The prefix of the pieces that start in an item."""
-    return PIECE + xxh3_128_digest(era + item)[:10]
+def reads(version: bytes, flags: int | None = None) -> bytes:
+    """Return the entry which says that some result has these `deps.reads` flags, or the prefix of all such."""
+    return READS + keys.reads_prefix(version) + (b"" if flags is None else bytes([flags]))
 
 
-def notes(epoch: str) -> bytes:
-    return NOTE + fingerprint(epoch)[:4]
+def notes(generation: str) -> bytes:
+    return NOTE + keys.entry_prefix(generation)
 
 
-def note(epoch: str, key: bytes) -> bytes:
-    return notes(epoch) + xxh3_128_digest(key)
+def note(generation: str, key: bytes) -> bytes:
+    return NOTE + keys.entry(generation, key)

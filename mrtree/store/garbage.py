@@ -54,7 +54,7 @@ def _left_out(database: Database, wider: bytes, narrower: bytes) -> Iterator[lis
     """Yield the names that only the wider manifest has, in batches, without holding either manifest."""
 
     def names(manifest: bytes) -> Iterator[str]:
-        return records.read_manifest(database, manifest)[0]
+        return records.read_manifest(database, manifest)
 
     def candidates() -> Iterator[str]:
         # Two manifests are mostly in the same order, so one pass rules out nearly every name.

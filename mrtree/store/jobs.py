@@ -144,14 +144,14 @@ class StoredJob:
 
     def iter_failures(self) -> Iterator[Failure]:
         """Yield the failures of the latest run, in order. There can be millions."""
-        return (records.load(Failure, data) for _, data in self.database.items(records.FAILURES))
+        return records.read_failures(self.database)
 
     def tasks(self) -> list[TaskRecord]:
         return [records.load(TaskRecord, data) for data in self.database.values(records.TASKS)]
 
     def names(self) -> Iterator[str]:
         """Yield the names in the manifest."""
-        return records.read_manifest(self.database, bytes.fromhex(self.record.manifest))[0]
+        return records.read_manifest(self.database, bytes.fromhex(self.record.manifest))
 
     def log(self, shard: ShardRecord) -> str:
         """Return what a shard's calls printed."""
@@ -159,7 +159,7 @@ class StoredJob:
 
     def recall(self, key: bytes) -> bytes | None:
         """Return an entry that a call kept with `context.keep`."""
-        return self.database.get(addresses.note(self.record.epoch, key))
+        return self.database.get(addresses.note(self.record.generation, key))
 
     def run(self, fingerprint: str) -> Run:
         """Return the blocks of the partial with this fingerprint."""

@@ -7,20 +7,20 @@ from __future__ import annotations
 
 import json
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from itertools import chain
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from mrtree.blocks.codec import PROTOCOL
-from mrtree.plan.events import JobState, ShardState
+from mrtree.plan.events import Failure, JobState, ShardState
 from mrtree.plan.stage import JobSpec, Shape
 from mrtree.store import addresses
 from mrtree.store.database import Database, damaged
 
 JOB, SHARDS, FAILURES, TASKS = b"#job", b"s", b"f", b"t"
-_MANIFEST_PART = 16_384
-_MARKS_PART = 1 << 20
+ARGUMENTS = b"#arguments"  # all the INPUTs of a run, which `resume` needs if the listing did not end
+_FORMAT_1_FIELDS = {"epoch": "generation", "grounds": "dependencies", "eras": "versions"}
 
 T = TypeVar("T")
 
@@ -29,26 +29,27 @@ T = TypeVar("T")
 class StageRecord:
     name: str
     each: str
-    eras: list[list[str]]  # see `ledger.Ledger`; in hex
+    versions: list[list[str]]  # see `results.ReuseRules`; in hex
     keyed: bool
     unit: str = ""  # these are known once the stage has started
     total: int = 0
     depth: int = 0
     records: bool = False  # it emits records, which have no keys
+    format_1: list[Any] | None = None  # the fields of its `deps.format_1.Format1Keys`
 
 
 @dataclass
 class JobRecord:
     id: str
-    kind: str  # the recipe's three fields
+    kind: str  # three fields of the `JobSpec`
     target: str
     settings: dict[str, str]
     options: dict[str, Any]
     folder: str  # the working folder
     run_id: str  # the same for a run and its resumes
-    epoch: str  # changed by --fresh
-    manifest: str  # its address, in hex
-    grounds: dict[str, str]  # what the code's fingerprint was made of, by the words that name each part
+    generation: str  # of the cache; changed by --fresh
+    manifest: str  # its address, in hex; empty until the listing has ended
+    dependencies: dict[str, str]  # each one's digest, by its label
     stages: list[StageRecord]
     shape: Shape
     key_names: list[str]
@@ -65,7 +66,7 @@ class JobRecord:
     depth: int = 0
     rows: int | None = None
     result: str | None = None  # the fingerprint of the last root, in hex
-    marks: str | None = None  # the address of the first stage's names and marks, once they are known
+    marks: str | None = None  # in format 1, the address of the names and versions of the first stage's items
     counters: dict[str, int] = field(default_factory=dict)
     slowest: list[list[Any]] = field(default_factory=list)  # [seconds, shard, input or key], slowest first
     held_up_by: str | None = None
@@ -80,16 +81,9 @@ class JobRecord:
     resumed: bool = False
     listed: bool = True  # until then, `inputs` counts those found so far
     output_pending: str | None = None  # the output's path, from the last commit until it is in place
-
-    @property
-    def from_python(self) -> bool:
-        """Whether the job was passed in as an object, so that no command can load it again."""
-        return self.kind == "pickle"
-
-    @property
-    def runs_commands(self) -> bool:
-        """Whether its calls are commands, whose stderr takes the place of a traceback."""
-        return self.kind == "shell"
+    format: int = 1  # of the release that wrote this record
+    from_python: bool = False  # see `Plan`
+    runs_commands: bool = False
 
     @property
     def spec(self) -> JobSpec:
@@ -112,6 +106,7 @@ class ShardRecord:
     failures: int = 0
     seconds: float = 0.0
     fingerprint: str | None = None  # of its partial, in hex
+    items: str | None = None  # the block of a leaf's `ListedItems`, in hex
 
     @property
     def log(self) -> bytes:
@@ -141,6 +136,7 @@ def dump(record: Any) -> bytes:
 def load(kind: type[T], data: bytes | dict[str, Any]) -> T:
     """A field that a later release has added is left out."""
     plain = data if isinstance(data, dict) else json.loads(data)
+    plain |= {new: plain[old] for old, new in _FORMAT_1_FIELDS.items() if old in plain}
     return kind(**{it.name: plain[it.name] for it in fields(kind) if it.name in plain})  # type: ignore[arg-type]
 
 
@@ -149,55 +145,61 @@ def read_job(database: Database) -> JobRecord | None:
         return None
     record = load(JobRecord, data)
     record.stages = [load(StageRecord, stage) for stage in record.stages]  # type: ignore[arg-type]
+    if record.format == 1:
+        record.from_python, record.runs_commands = record.kind == "pickle", record.kind == "shell"
     return record
 
 
-def write_list(database: Database, parts: Iterator[Any]) -> bytes:
-    """Store plain values under the hash of their content, so that an unchanged list costs no space."""
-
-    def write(data: bytes, needs: Sequence[bytes] = ()) -> bytes:
-        address = addresses.MANIFEST + addresses.block_id(data)
-        if not database.keys(address, 1):
-            database.put(address, data, needs)
-        if database.pending_bytes > 16 << 20:
-            database.commit()
-        return address
-
-    written = [write(pickle.dumps(part, PROTOCOL)) for part in parts]
-    return write(pickle.dumps(written, PROTOCOL), written)
+def read_failures(database: Database) -> Iterator[Failure]:
+    """Yield the failures of the latest run, in order. There can be millions, and a record may hold many."""
+    for _, data in database.items(FAILURES):
+        plain = json.loads(data)
+        yield from (load(Failure, it) for it in (plain if isinstance(plain, list) else [plain]))
 
 
-def read_list(database: Database, address: bytes) -> Iterator[Any]:
-    def read(address: bytes) -> Any:
-        if (data := database.get(address)) is None:
-            raise damaged(database.folder, "its manifest is missing")
-        return pickle.loads(data)
-
-    return map(read, read(address))
-
-
-def in_parts(names: list[str]) -> Iterator[str]:
-    """No name holds a NUL, and one string is much quicker to pickle than many."""
-    return ("\0".join(names[at : at + _MANIFEST_PART]) for at in range(0, len(names), _MANIFEST_PART))
+def write_manifest(database: Database, pages: Sequence[bytes]) -> bytes:
+    """Store the list of the blocks that hold a run's inputs, and return its address."""
+    data = pickle.dumps(tuple(pages), PROTOCOL)
+    database.put(
+        address := addresses.MANIFEST + addresses.block_id(data), data, [addresses.BLOCK + it for it in pages]
+    )
+    return address
 
 
-def write_manifest(database: Database, names: list[str], roots: list[tuple[int, str]]) -> bytes:
-    return write_list(database, chain([roots], in_parts(names)))
+def _read(database: Database, address: bytes) -> Any:
+    if (data := database.get(address)) is None:
+        raise damaged(database.folder, "its manifest is missing")
+    return pickle.loads(data)
 
 
-def read_manifest(database: Database, address: bytes) -> tuple[Iterator[str], list[tuple[int, str]]]:
-    parts = read_list(database, address)
-    roots = next(parts)
-    return (name for part in parts for name in part.split("\0")), roots
+def read_pages(database: Database, pages: Iterable[bytes]) -> Iterator[tuple[list[str], str]]:
+    """Yield the names in these blocks, in runs that each come from one INPUT argument, with that argument."""
+    for page in pages:
+        joined, roots, _ = _read(database, addresses.BLOCK + page)
+        yield from _by_root([] if joined is None else joined.split("\0"), roots)
 
 
-def write_marks(database: Database, names: list[str], marks: bytes) -> bytes:
-    """What each item was like, so that a later --dry-run can say what has changed."""
-    pieces = (marks[at : at + _MARKS_PART] for at in range(0, len(marks), _MARKS_PART))
-    return write_list(database, chain(pieces, in_parts(names)))
+def _by_root(names: list[str], roots: list[tuple[int, str]]) -> Iterator[tuple[list[str], str]]:
+    for (start, root), (stop, _) in pairwise([*roots, (len(names), "")]):
+        if start < stop:
+            yield names[start:stop], root
 
 
-def read_marks(database: Database, address: bytes) -> tuple[list[str], bytes]:
-    parts = list(read_list(database, address))
-    names = [name for part in parts if type(part) is str for name in part.split("\0")]
-    return names, b"".join(part for part in parts if type(part) is bytes)
+def manifest_pages(database: Database, address: bytes) -> Iterator[tuple[list[str], str]]:
+    """Yield the names of a stored manifest, as `read_pages` does."""
+    parts = _read(database, address)
+    if isinstance(parts, tuple):
+        return read_pages(database, parts)
+    roots, *joined = (_read(database, part) for part in parts)  # format 1
+    return _by_root([name for part in joined for name in part.split("\0")], roots)
+
+
+def read_manifest(database: Database, address: bytes) -> Iterator[str]:
+    """Return the names of a stored manifest. A run whose listing did not end has the empty address."""
+    return (name for names, _ in (manifest_pages(database, address) if address else ()) for name in names)
+
+
+def read_format_1_items(database: Database, address: bytes) -> list[str]:
+    """Return the input of each of the first stage's items, from the `marks` of a record of format 1."""
+    parts = (_read(database, part) for part in _read(database, address))
+    return [name for part in parts if type(part) is str for name in part.split("\0")]

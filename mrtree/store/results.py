@@ -1,31 +1,32 @@
-"""One stage's finished work, by fingerprint: the scheduler's `Known`.
+"""One stage's finished work in the store: the scheduler's `ResultCache`.
 
-Positions are stored relative to a piece's or a leaf's first item, since items move as inputs come and go.
-Only tuples and built-in values are pickled here, so the format does not depend on mrtree's classes.
+Positions are stored relative to a checkpoint's or a leaf's first item, since items move as inputs come and
+go. Only tuples and built-in values are pickled here, so the format does not depend on mrtree's classes.
 """
 
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from mrtree.blocks.codec import PROTOCOL, BlockRef, Run
-from mrtree.plan.positions import ITEM, Spans, items_touched
-from mrtree.plan.scheduler import with_failures
-from mrtree.plan.tasks import Cause, Checkpoint, Partial, TaskFailure, fingerprint
+from mrtree.blocks.keys import Rank
+from mrtree.deps import cache_key, keys
+from mrtree.deps.format_1 import Format1Keys
+from mrtree.deps.keys import ItemFacts, ShardKeys
+from mrtree.deps.reads import LINE, NAME, ROOT, STAMP
+from mrtree.plan.positions import ITEM, items_touched
+from mrtree.plan.shards import ShardStatus
+from mrtree.plan.tasks import Cause, Checkpoint, Partial, TaskFailure
 from mrtree.plan.tree import Shard
-from mrtree.sources.items import Items
+from mrtree.sources.items import DIGEST, Items
 from mrtree.store import addresses
 from mrtree.store.database import Database
 
-
-class CodeVersion(NamedTuple):
-    """The fingerprints of one version of a stage's code."""
-
-    map: bytes
-    reduce: bytes
+_OFFSET_BYTES = 6  # the end of a checkpoint's address
 
 
 def _plain_run(run: Run) -> list[Any]:
@@ -36,154 +37,240 @@ def _run(plain: list[Any]) -> Run:
     return tuple(BlockRef(*ref) for ref in plain)
 
 
-def _plain_misses(failures: Iterable[TaskFailure], base: int) -> list[Any]:
-    return [
-        (failure.start - base, failure.stop - base, tuple(failure.cause), *failure[3:])
-        for failure in failures
-    ]
+def plain_failures(failures: Iterable[TaskFailure], base: int) -> list[Any]:
+    """Return failures as built-in values, with positions that count from `base`."""
+    return [(it.start - base, it.stop - base, tuple(it.cause), *it[3:]) for it in failures]
 
 
-def _failures(plain: list[Any], base: int) -> tuple[TaskFailure, ...]:
+def loaded_failures(plain: list[Any], base: int) -> tuple[TaskFailure, ...]:
     return tuple(
         TaskFailure(start + base, stop + base, Cause(*cause), *rest) for start, stop, cause, *rest in plain
     )
 
 
-def _blocks(runs: Iterable[Run]) -> list[bytes]:
-    return [addresses.BLOCK + ref.id for run in runs for ref in run]
+def _blocks(runs: Iterable[Run], failures: Iterable[TaskFailure]) -> list[bytes]:
+    ids = chain((ref.id for run in runs for ref in run), (it.block for it in failures if it.block))
+    return [addresses.BLOCK + id for id in ids]
 
 
 def read_partial(database: Database, fingerprint: bytes, base: int = 0) -> Partial | None:
     if (data := database.get(addresses.SHARD + fingerprint)) is None:
         return None
-    identity, run, calls, failures = pickle.loads(data)
-    return Partial(fingerprint, identity, _run(run), calls, _failures(failures, base))
+    identity, run, calls, failures, *since_format_2 = pickle.loads(data)
+    return Partial(
+        fingerprint, identity, _run(run), calls, loaded_failures(failures, base), (), *since_format_2
+    )
+
+
+class ReuseRules(NamedTuple):
+    """Which stored results a stage may use."""
+
+    # The first is of the code that runs. After --keep-done, the second is for work that mixes it with older
+    # code, and the rest are those older versions.
+    keys: Sequence[ShardKeys]
+    always_reads: int = 0  # `deps.reads` flags that every result of the stage has
+    retry_failed: bool = True  # whether failed calls are made again
+    # Whether the items from one number to another must be mapped again, although they are stored.
+    is_stale: Callable[[ShardStatus, int, int], bool] | None = None
+    writes: bool = False  # whether rows go to files, so that a finished leaf keeps none of them
+    format_1: Format1Keys | None = None
+    checksum: bool = False
 
 
 class StoredResults:
-    """`eras[0]` is the code that runs. After --keep-done, `eras[1]` is for work that mixes it with older
-    code, and the rest are those older versions.
+    """Looks up and saves one stage's partials and checkpoints. `items` loads a leaf's items."""
 
-    `form` is that of the fold's states. The root of a keyed stage holds results, not states, and so has a
-    fingerprint of its own, made with `root_form`.
-    """
+    def __init__(self, database: Database, rules: ReuseRules, items: Callable[[ShardStatus], Items]) -> None:
+        self._database, self._rules, self._items = database, rules, items
+        self._keys = rules.keys
+        self.reads: set[int] = set()  # the flags that stored results have
+        self.load_reads()
+        self._checkpoints: dict[bytes, list[bytes]] = {}  # the addresses of those of earlier runs, by prefix
+        for address in database.keys(addresses.CHECKPOINT) if self.reads or rules.format_1 else ():
+            self._checkpoints.setdefault(address[:-_OFFSET_BYTES], []).append(address)
 
-    def __init__(
-        self,
-        database: Database,
-        items: Items,
-        spans: Spans,
-        eras: Sequence[CodeVersion],
-        *,
-        form: str,
-        root_form: str,
-        retry_failed: bool,
-        redo: Callable[[int], bool] | None,
-        all_costly: bool,
-    ) -> None:
-        self._all_costly = all_costly
-        self._database, self._items, self._spans, self._eras = database, items, spans, eras
-        self._form, self._root_form, self._retry_failed, self._redo = form, root_form, retry_failed, redo
-        self._piece_eras = [fingerprint(era.map, form) for era in eras]
-        self._stored_pieces: dict[bytes, list[bytes]] | None = None
+    def load_reads(self) -> None:
+        for it in self._keys:
+            self.reads.update(address[-1] for address in self._database.keys(addresses.reads(it.version.map)))
 
-    def leaf_fingerprint(self, leaf: Shard, kept: bool) -> bytes:
-        return self._fingerprint(leaf, self._eras[kept], self._items.digest(leaf.start, leaf.stop))
+    def _note_reads(self, reads: int, kept: bool) -> bytes:
+        self._database.put(address := addresses.reads(self._keys[kept].version.map, reads), b"")
+        return address
 
-    def parent_fingerprint(self, shard: Shard, children: Sequence[bytes]) -> bytes:
-        return self._fingerprint(shard, self._eras[0], b"".join(children))
+    # Partials
 
-    def _fingerprint(self, shard: Shard, era: CodeVersion, content: bytes) -> bytes:
-        return fingerprint(
-            *era, self._form, self._root_form if shard.path == "/" else "", shard.level, content
-        )
+    def partial(self, key: bytes) -> Partial | None:
+        return read_partial(self._database, key)
 
-    def partial(self, fingerprint: bytes) -> Partial | None:
-        return read_partial(self._database, fingerprint)
+    def parent_key(self, shard: Shard, children: Sequence[bytes]) -> bytes:
+        return self._keys[0].shard(shard.level, shard.path == "/", b"".join(children))
 
-    def leaf(self, leaf: Shard) -> Partial | None:
-        digest = self._items.digest(leaf.start, leaf.stop)
-        for era in self._eras:
-            complete = self._fingerprint(leaf, era, digest)
-            for home in complete, with_failures(complete):
-                partial = read_partial(self._database, home, leaf.start * ITEM)
-                if partial and self._holds(partial.failures, leaf.start, leaf.stop):
-                    return partial
+    def key_range_key(self, identity: bytes, low: Rank | None, high: Rank | None) -> bytes:
+        return keys.key_range(identity, low, high)
+
+    def broken_key(self, partial: Partial) -> bytes:
+        return keys.broken_merge(partial.identity, [ref.id for ref in partial.run])
+
+    def _facts(self, leaf: ShardStatus) -> ItemFacts:
+        facts: ItemFacts = leaf.leaf.data.facts
+        # An item's number is not known until its leaf is added.
+        return facts if facts.versions else self._items(leaf).facts(leaf.shard.start, leaf.shard.stop)
+
+    def leaf(self, leaf: ShardStatus) -> Partial | list[Checkpoint]:
+        return self._stored_leaf(leaf) or self._format_1_leaf(leaf) or self._stored_checkpoints(leaf)
+
+    def _stored_leaf(self, leaf: ShardStatus) -> Partial | None:
+        facts = self._facts(leaf) if self.reads else ItemFacts(b"")
+        for maker in self._keys:
+            for reads in sorted(self.reads):
+                listed = maker.shard(1, leaf.is_root, facts.listed_key(reads))
+                if found := self._usable(leaf, listed) or self._usable(leaf, keys.with_failures(listed)):
+                    return found
+                content = facts.key(reads) if reads & keys.BY_CONTENT else None
+                if content and (found := self._usable(leaf, maker.shard(1, leaf.is_root, content))):
+                    return self._copied(leaf, found, listed)  # so that the next run need not read the files
         return None
 
-    def _holds(self, failures: Sequence[TaskFailure], start: int, stop: int) -> bool:
-        if self._retry_failed and not all(failure.final for failure in failures):
-            return False
-        return not (self._redo and any(map(self._redo, range(start, stop))))
+    def _format_1_leaf(self, leaf: ShardStatus) -> Partial | None:
+        old = self._rules.format_1
+        if not (old and old.has_states and (items := self._items(leaf)).single):
+            return None
+        content = items.format_1_key(leaf.shard.start, leaf.shard.stop, old, self._rules.checksum)
+        for age, version in enumerate(old.versions):
+            key = self._keys[0]._replace(version=version).shard(1, leaf.is_root, content)
+            if found := self._usable(leaf, key):
+                reads, kept = NAME | STAMP | ROOT * old.rooted, age > 0 and len(self._keys) > 1
+                listed = self._keys[kept].shard(1, leaf.is_root, self._facts(leaf).listed_key(reads))
+                return self._copied(leaf, found, listed, self._note_reads(reads, kept))
+        return None
 
-    def checkpoints(self, leaf: Shard) -> list[Checkpoint]:
-        if self._stored_pieces is None:
-            self._stored_pieces = {}
-            for address in self._database.keys(addresses.PIECE):
-                self._stored_pieces.setdefault(address[:-6], []).append(address)
-        if not self._stored_pieces:
+    def _usable(self, leaf: ShardStatus, key: bytes) -> Partial | None:
+        partial = read_partial(self._database, key, leaf.shard.start * ITEM)
+        if partial and self._holds(partial.failures, leaf, leaf.shard.start, leaf.shard.stop):
+            return partial
+        return None
+
+    def _copied(self, leaf: ShardStatus, partial: Partial, key: bytes, *keeps: bytes) -> Partial:
+        copy = replace(partial, fingerprint=key, keeps=(addresses.SHARD + partial.fingerprint, *keeps))
+        self._put_partial(copy, leaf.shard.start * ITEM)
+        return copy
+
+    def _holds(
+        self, failures: Sequence[TaskFailure], leaf: ShardStatus | None, start: int, stop: int
+    ) -> bool:
+        # An item that failed as a whole may have been out of reach, which no key shows, so it is tried again.
+        if any(it.whole or (self._rules.retry_failed and not it.final) for it in failures):
+            return False
+        return not (leaf and self._rules.is_stale and self._rules.is_stale(leaf, start, stop))
+
+    def new_leaf(self, leaf: ShardStatus, checkpoints: Sequence[Checkpoint]) -> Partial:
+        kept, facts = any(it.kept for it in checkpoints), self._facts(leaf)
+        reads = keys.combined_reads([self._rules.always_reads, *(it.reads for it in checkpoints)])
+        if len(leaf.failures) > sum(len(it.failures) for it in checkpoints):
+            reads |= NAME | LINE | ROOT  # nothing recorded what those failed calls read
+        digests = b"".join(it.digests for it in checkpoints)
+        if leaf.failures or len(digests) != leaf.shard.items * DIGEST:
+            reads = keys.by_stamp(reads)
+        maker, keeps = self._keys[kept], [self._note_reads(reads, kept)]
+        home = identity = maker.shard(1, leaf.is_root, facts.listed_key(reads))
+        if leaf.failures:
+            identity = keys.identity_with_failures(home, leaf.failures, leaf.shard.start * ITEM)
+            home = keys.with_failures(home)
+        elif reads & keys.BY_CONTENT:
+            content = facts._replace(
+                content=addresses.block_id(digests), content_kind=reads & keys.BY_CONTENT
+            )
+            identity = maker.shard(1, leaf.is_root, content.key(reads) or b"")
+        if leaf.failures or not self._rules.writes:
+            keeps += (it.address for it in checkpoints if it.lasting or leaf.failures)
+            keeps += chain.from_iterable(it.keeps for it in checkpoints)
+        return Partial(home, identity, (), keeps=tuple(keeps))
+
+    def save_partial(self, partial: Partial, base: int) -> None:
+        """Store a partial and, if it is a leaf that is known by its files' content, a copy under that key."""
+        if partial.identity != partial.fingerprint and not partial.failures:
+            self._put_partial(replace(partial, fingerprint=partial.identity), base)
+            partial = replace(partial, keeps=(addresses.SHARD + partial.identity,))
+        self._put_partial(partial, base)
+
+    def _put_partial(self, partial: Partial, base: int) -> None:
+        plain = (
+            *(partial.identity, _plain_run(partial.run), partial.calls),
+            *(plain_failures(partial.failures, base), partial.tallies, partial.reached),
+        )
+        needs = [*_blocks([partial.run], partial.failures), *partial.keeps]
+        self._database.put(addresses.SHARD + partial.fingerprint, pickle.dumps(plain, PROTOCOL), needs)
+
+    # Checkpoints
+
+    def _stored_checkpoints(self, leaf: ShardStatus) -> list[Checkpoint]:
+        if not self._checkpoints:
             return []
+        items, item = self._items(leaf), leaf.shard.start
         chosen: list[Checkpoint] = []
-        item = leaf.start
-        while item < leaf.stop:
-            digest = self._items.digest(item, item + 1)
-            found = [
-                checkpoint
-                for age, era in enumerate(self._piece_eras)
-                for address in self._stored_pieces.get(addresses.checkpoints(era, digest), ())
-                if (checkpoint := self._piece(address, item, leaf, kept=age > 0))
-            ]
-            for checkpoint in sorted(found, key=lambda checkpoint: checkpoint.start):
+        while item < leaf.shard.stop:
+            found = [*self._starting_at(item, leaf, items), *self._format_1_starting_at(item, leaf, items)]
+            for checkpoint in sorted(found, key=lambda it: it.start):
                 if not chosen or chosen[-1].stop <= checkpoint.start:
                     chosen.append(checkpoint)
             item = max(item + 1, chosen[-1].stop // ITEM if chosen else 0)
         return chosen
 
-    def _piece(self, address: bytes, item: int, leaf: Shard, kept: bool) -> Checkpoint | None:
+    def _starting_at(self, item: int, leaf: ShardStatus, items: Items) -> Iterator[Checkpoint]:
+        facts = items.facts(item, item + 1)
+        for first_key in {facts.listed_key(reads) for reads in self.reads}:
+            for age, maker in enumerate(self._keys):
+                for it in self._load(maker, first_key, item, leaf):
+                    if it.items_key == items.facts(*items_touched(it.start, it.stop)).listed_key(it.reads):
+                        yield replace(it, kept=age > 0)
+
+    def _format_1_starting_at(self, item: int, leaf: ShardStatus, items: Items) -> Iterator[Checkpoint]:
+        old, checksum = self._rules.format_1, self._rules.checksum
+        if not (old and old.has_states and items.single):
+            return
+        first_key, reads = items.format_1_key(item, item + 1, old, checksum), NAME | STAMP | ROOT * old.rooted
+        for age, version in enumerate(old.versions):
+            for it in self._load(self._keys[0]._replace(version=version), first_key, item, leaf):
+                start, stop = items_touched(it.start, it.stop)
+                if it.items_key == cache_key(items.format_1_key(start, stop, old, checksum), []):
+                    it = replace(it, kept=age > 0 and len(self._keys) > 1, reads=reads)
+                    first, every = items.facts(start, start + 1), items.facts(start, stop)
+                    yield self.save_checkpoint(
+                        replace(it, first_key=first.listed_key(reads), items_key=every.listed_key(reads))
+                    )
+
+    def _load(self, maker: ShardKeys, first_key: bytes, item: int, leaf: ShardStatus) -> Iterator[Checkpoint]:
         base = item * ITEM
-        start, stop, check, runs, sealed, calls, failures, keeps, lasting = pickle.loads(
-            self._database.get(address) or b""
-        )
-        start, stop, failures = start + base, stop + base, _failures(failures, base)
-        if stop > leaf.stop * ITEM or check != self._check(start, stop):
-            return None
-        if not self._holds(failures, *items_touched(start, stop)):
-            return None
-        return Checkpoint(
-            start, stop, tuple(map(_run, runs)), sealed, calls, failures, keeps, kept, lasting, address
-        )
+        for address in self._checkpoints.get(addresses.CHECKPOINT + maker.checkpoint_prefix(first_key), ()):
+            plain = pickle.loads(self._database.get(address) or b"")
+            start, stop, items_key, runs, sealed, calls, failures, keeps, lasting, *since_format_2 = plain
+            start, stop, failures = start + base, stop + base, loaded_failures(failures, base)
+            # Rows that wait to be written to a file are right whatever has become of the file.
+            checked = None if self._rules.writes else leaf
+            if stop <= leaf.shard.stop * ITEM and self._holds(failures, checked, *items_touched(start, stop)):
+                reads, digests, tallies = since_format_2 or (0, b"", ())
+                yield Checkpoint(
+                    *(start, stop, tuple(map(_run, runs)), sealed, calls, failures, keeps, False, lasting),
+                    *(address, 0, reads, digests, tallies, first_key, items_key),
+                )
 
-    def _check(self, start: int, stop: int) -> bytes:
-        # What an offset means depends on whether the item's lines were counted, which its span tells.
-        spans = [self._spans.of(position // ITEM) for position in (start, stop) if position % ITEM]
-        return fingerprint(self._items.digest(*items_touched(start, stop)), spans)
-
-    def save_piece(self, checkpoint: Checkpoint) -> Checkpoint:
-        item, offset = divmod(checkpoint.start, ITEM)
-        base = item * ITEM
-        prefix = addresses.checkpoints(self._piece_eras[checkpoint.kept], self._items.digest(item, item + 1))
-        address = prefix + offset.to_bytes(6)
+    def save_checkpoint(self, it: Checkpoint) -> Checkpoint:
+        """Store a checkpoint, and return it with its address."""
+        offset = it.start % ITEM
+        base, prefix = it.start - offset, self._keys[it.kept].checkpoint_prefix(it.first_key)
+        address = addresses.CHECKPOINT + prefix + offset.to_bytes(_OFFSET_BYTES)
         plain = (
-            *(offset, checkpoint.stop - base, self._check(checkpoint.start, checkpoint.stop)),
-            *(list(map(_plain_run, checkpoint.runs)), checkpoint.sealed, checkpoint.calls),
-            *(_plain_misses(checkpoint.failures, base), checkpoint.keeps, checkpoint.lasting),
+            *(offset, it.stop - base, it.items_key, list(map(_plain_run, it.runs)), it.sealed, it.calls),
+            *(plain_failures(it.failures, base), it.keeps, it.lasting, it.reads, it.digests, it.tallies),
         )
-        self._database.put(
-            address, pickle.dumps(plain, PROTOCOL), [*_blocks(checkpoint.runs), *checkpoint.keeps]
-        )
-        return replace(checkpoint, address=address)
+        needs = [*_blocks(it.runs, it.failures), *it.keeps, self._note_reads(it.reads, it.kept)]
+        self._database.put(address, pickle.dumps(plain, PROTOCOL), needs)
+        return replace(it, address=address)
 
-    def save_partial(self, partial: Partial, base: int) -> None:
-        plain = (
-            partial.identity,
-            _plain_run(partial.run),
-            partial.calls,
-            _plain_misses(partial.failures, base),
-        )
-        needs = [*_blocks([partial.run]), *partial.keeps]
-        self._database.put(addresses.SHARD + partial.fingerprint, pickle.dumps(plain, PROTOCOL), needs)
+    # Calls
 
-    def has_many_calls(self) -> bool:
-        """Whether enough calls are stored one by one to be worth looking each call up."""
-        enough = 1 if self._spans.single or self._all_costly else self._spans.total // 200 + 1
-        return sum(len(self._database.keys(addresses.calls(era.map), enough)) for era in self._eras) >= enough
+    def stored_calls(self, most: int) -> int:
+        """Count the calls that are stored one by one, up to `most` for each version."""
+        old = self._rules.format_1.versions if self._rules.format_1 else ()
+        versions = [*(it.version for it in self._keys), *old]
+        return sum(len(self._database.keys(addresses.calls(it.map), most)) for it in versions)

@@ -1,4 +1,4 @@
-"""Slow calls, stored one by one as the function gave them, under a hash of what it was given."""
+"""The call cache: slow calls, stored one by one under a hash of what they were given and what they read."""
 
 from __future__ import annotations
 
@@ -8,20 +8,24 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from mrtree import formats
 from mrtree.blocks.codec import content_digest, decode, encode
+from mrtree.deps import format_1, keys
+from mrtree.deps.reads import DELIMITER, LINE, NAME, ROOT, STAMP
 from mrtree.plan.positions import ITEM
 from mrtree.plan.stage import Stage
-from mrtree.sources.items import Items, ListedItems
+from mrtree.sources.file import File
+from mrtree.sources.items import DIGEST, ListedItems
 from mrtree.store import addresses
 from mrtree.worker import context
 from mrtree.worker.collect import CallResult
 from mrtree.worker.context import CallContext
-from mrtree.worker.link import Link
 from mrtree.worker.messages import Put
 from mrtree.worker.pairs import checked_columns
 
 SLOW = 0.003  # seconds
 _LOOK_AHEAD = 32
+_FORMAT_1 = -1  # in place of a stored call's `reads`
 
 
 class CachedCall(NamedTuple):
@@ -30,56 +34,172 @@ class CachedCall(NamedTuple):
     outcome: CallResult
 
 
-class CallCache:
-    def __init__(self, link: Link, stage: Stage, items: Items, eras: tuple[bytes, ...]) -> None:
-        self._link, self._stage, self._items, self._eras = link, stage, items, eras
-        self.by_argument = not items.single  # if so, `digest` must come before the call, which may change it
+class _Candidate(NamedTuple):
+    """An address at which a call may be stored."""
 
-    def digest(self, position: int, argument: Any) -> bytes:
+    address: bytes
+    age: int  # of the code version; 0 is the present one
+    reads: int
+
+
+def always_reads(stage: Stage) -> int:
+    """Return the `deps.reads` flags that every result of a stage has, whatever its calls do."""
+    mode = formats.mode(stage.each)
+    if mode.stored or (stage.by_content and not stage.map_output and not stage.numbered and not mode.values):
+        return 0
+    return NAME | STAMP if mode.one_call else NAME
+
+
+class CallCache:
+    """Stores and looks up the calls of one task. `digests` gets the hash of each file whose call is found."""
+
+    def __init__(self, call: CallContext, stage: Stage, digests: dict[str, bytes | None]) -> None:
+        assert call.task and call.items
+        self._task, self._items, self._link = call.task, call.items, call.run.link
+        self._stage, self._log, self._digests = stage, call.log, digests
+        self._mode, self._checksum = formats.mode(stage.each), call.run.config.options.checksum
+        self._announced: set[tuple[int, int]] = set()  # (age, reads) that the store has been told of
+        self.by_argument = not call.items.single  # if so, `digest` must come before the call can change it
+
+    def digest(self, position: int, argument: Any) -> Any:
+        """Return what `store` needs to know of a call's argument: its hash, or else the argument itself."""
+        if not self.by_argument:
+            return argument if type(argument) is File else True
+        return content_digest((position // ITEM, argument) if self._stage.numbered else argument)
+
+    def _key(self, digest: Any, position: int, reads: int, call: CallContext) -> bytes | None:
         item = position // ITEM
         if not self.by_argument:
-            return self._items.digest(item, item + 1)
-        return content_digest((item, argument) if self._stage.numbered else argument)
+            return self._items.facts(item, item + 1).key(reads)
+        if not (reads and isinstance(self._items, ListedItems)):
+            return keys.argument_key(digest, 0, ())
+        name, line, _ = self._items.place(position)
+        fields = {NAME: name, LINE: line, ROOT: self._items.root(item), DELIMITER: call.delimiter}
+        return keys.argument_key(digest, reads, tuple(it for flag, it in fields.items() if reads & flag))
 
-    def store(self, digest: bytes, position: int, outcome: CallResult, call: CallContext) -> CallResult:
+    def store(self, digest: Any, position: int, outcome: CallResult, call: CallContext) -> CallResult:
+        """Store a call that has just ended, and return its result with the address."""
         if outcome.runs:
             return outcome
-        keys = list(chain.from_iterable(pairs.keys for pairs in outcome.pairs))
-        data, holds = encode(keys, list(chain.from_iterable(pairs.values for pairs in outcome.pairs)))
-        source = self._source(position, call) if call.asked_at == position else None
-        address = addresses.call(self._eras[0], digest)
-        self._link.send(Put(address, pickle.dumps((source, data)), [addresses.BLOCK + id for id in holds]))
+        reads, content = call.reads_at(position), None
+        if not self.by_argument:
+            if type(digest) is File:
+                reads, content = keys.file_reads(reads | digest._reads), digest._digest
+            reads = keys.combined_reads([reads, always_reads(self._stage)])
+        pairs = list(chain.from_iterable(it.keys for it in outcome.pairs))
+        data, holds = encode(pairs, list(chain.from_iterable(it.values for it in outcome.pairs)))
+        tallies = [it[1:] for it in self._log.tallies[-1000:] if it[0] == position]
+        payload = pickle.dumps((reads, content, tallies, data))
+        address = self._put(payload, [addresses.BLOCK + id for id in holds], digest, position, 0, call)
         return outcome._replace(stored_at=address)
 
-    def _source(self, position: int, call: CallContext) -> tuple[Any, ...] | None:
-        """What `source()` gives. The result of a call that asked holds only where that is the same."""
-        items = self._items
-        if not self.by_argument or not isinstance(items, ListedItems):
-            return None
-        root = items.root(position // ITEM) if items.rooted else None
-        return *items.place(position, self._link), root, call.delimiter
+    def _put(
+        self, payload: bytes, needs: list[bytes], digest: Any, position: int, age: int, call: CallContext
+    ) -> bytes:
+        """Store a call. One that read only a file's content goes under that, with a pointer from its stamp."""
+        version, (reads, content, *_) = self._task.versions[age], pickle.loads(payload)
+        if reads & keys.BY_CONTENT and content:
+            item = position // ITEM
+            facts = self._items.facts(item, item + 1)
+            facts = facts._replace(content=addresses.block_id(content), content_kind=reads & keys.BY_CONTENT)
+            self._link.send(Put(target := addresses.call(version, facts.key(reads) or b""), payload, needs))
+            return self._point_to(target, reads, position, age, call)
+        address = addresses.call(version, self._key(digest, position, keys.by_stamp(reads), call) or b"")
+        self._link.send(Put(address, payload, [*needs, self._announce(age, reads)], is_call=True))
+        return address
 
-    def recalling(
+    def _point_to(self, target: bytes, reads: int, position: int, age: int, call: CallContext) -> bytes:
+        key = self._key(None, position, keys.by_stamp(reads), call) or b""
+        address = addresses.call(self._task.versions[age], key)
+        self._link.send(Put(address, target, [target, self._announce(age, reads)], is_call=True))
+        return address
+
+    def _announce(self, age: int, reads: int) -> bytes:
+        address = addresses.reads(self._task.versions[age], reads)
+        if (age, reads) not in self._announced:
+            self._announced.add((age, reads))
+            self._link.send(Put(address, b""))
+        return address
+
+    def with_cached_calls(
         self, base: int, calls: Iterable[tuple[int, Any]], call: CallContext
     ) -> Iterator[tuple[int, Any]]:
+        """Yield the calls, with a `CachedCall` for the argument of each that is stored."""
         rest = iter(calls)
         while ahead := deque(islice(rest, _LOOK_AHEAD)):
-            digests = [self.digest(base + offset, argument) for offset, argument in ahead]
-            wanted = [addresses.call(era, digest) for digest in digests for era in self._eras]
-            found = zip(wanted, self._link.committed(wanted), strict=True)
-            while ahead:
+            wanted = [self.candidates(base + offset, argument, call) for offset, argument in ahead]
+            found = iter(self._link.committed([it.address for some in wanted for it in some]))
+            for candidates in wanted:
                 offset, argument = ahead.popleft()
-                stored = [(age, *it) for age, it in enumerate(islice(found, len(self._eras))) if it[1]]
-                yield offset, (stored and self._recall(base + offset, call, *stored[0])) or argument
+                stored = [(it, data) for it, data in zip(candidates, found, strict=False) if data]
+                yield offset, (stored and self._load(base + offset, argument, call, *stored[0])) or argument
 
-    def _recall(
-        self, position: int, call: CallContext, age: int, address: bytes, memo: Any
+    def candidates(self, position: int, argument: Any, call: CallContext) -> list[_Candidate]:
+        """Return the addresses at which a call may be stored, the best first."""
+        assert self._task.look_up
+        every_reads, old = self._task.look_up
+        digest = self.digest(position, argument)
+        flags = dict.fromkeys([*map(keys.by_stamp, every_reads), *every_reads])
+        known = {key: reads for reads in flags if (key := self._key(digest, position, reads, call))}
+        found = [
+            _Candidate(addresses.call(version, key), age, reads)
+            for age, version in enumerate(self._task.versions)
+            for key, reads in known.items()
+        ]
+        if old:
+            item, keeping = position // ITEM, len(self._task.versions) > 1
+            if not self.by_argument:
+                digest = self._items.format_1_key(item, item + 1, old, self._checksum)
+            elif self._mode.chunks:
+                digest = format_1.chunk_digest((item, argument) if self._stage.numbered else argument)
+            found += (
+                _Candidate(addresses.call(it.map, digest), age > 0 and keeping, _FORMAT_1)
+                for age, it in enumerate(old.versions)
+            )
+        return found
+
+    def is_stale(self, item: int) -> bool:
+        """Return whether an item must be mapped again, although its call is stored."""
+        stage, items = self._stage, self._items
+        if stage.redo and stage.redo(items.name(item), item, context.look_up):
+            return True
+        if not stage.map_output or stage.writer:
+            return False
+        assert isinstance(items, ListedItems)
+        versions = [keys.input_version(it, items.facts(item, item + 1)) for it in self._task.versions]
+        path = stage.map_output.path(items.input(item), item, items.root(item))
+        return bool(stage.map_output.is_stale(path, versions, self._link.fetch, context.look_up))
+
+    def _load(
+        self, position: int, argument: Any, call: CallContext, found: _Candidate, payload: bytes | None
     ) -> CachedCall | None:
-        source, data = pickle.loads(memo)
-        item, redo = position // ITEM, self._stage.redo
-        if source not in (None, self._source(position, call)) or (
-            redo and redo(self._items.name(item), item, context.recall)
-        ):
+        address, age, _ = found
+        if found.reads == _FORMAT_1:
+            payload = self._from_format_1(position, call, payload or b"")
+        elif payload and payload.startswith(addresses.CALL):
+            payload = self._link.fetch(payload)
+        if not payload or self.is_stale(position // ITEM):
             return None
+        reads, content, tallies, data = pickle.loads(payload)
+        if found.reads == _FORMAT_1:
+            address = self._put(payload, [address], self.digest(position, argument), position, age, call)
+        elif found.reads & keys.BY_CONTENT:  # so that the next run need not read the file
+            address = self._point_to(address, reads, position, age, call)
+        self._log.reads.add(reads)
+        self._log.tallies += ((position, name, amount) for name, amount in tallies)
+        if content and len(content) == DIGEST:
+            self._digests[self._items.name(position // ITEM)] = content
         pairs = checked_columns(*decode(data, self._link), self._link)
         return CachedCall(CallResult([pairs], stored_at=address, kept=age > 0, recalled=True))
+
+    def _from_format_1(self, position: int, call: CallContext, stored: bytes) -> bytes | None:
+        """Return a call of format 1 in today's form, unless it asked for `source()` and got another."""
+        assert self._task.look_up and (old := self._task.look_up.format_1)
+        source, data = pickle.loads(stored)
+        reads = NAME | STAMP | ROOT * old.rooted if not self.by_argument and not self._mode.stored else 0
+        if source and isinstance(items := self._items, ListedItems):
+            root = items.root(position // ITEM) if old.rooted else None
+            if source != (*items.place(position), root, call.delimiter):
+                return None
+            reads = NAME | LINE | DELIMITER | ROOT * old.rooted
+        return pickle.dumps((reads, None, [], data))

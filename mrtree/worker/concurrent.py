@@ -26,7 +26,7 @@ from mrtree.plan.tasks import Cause, TaskFailure
 from mrtree.worker.arguments import ItemSlice
 from mrtree.worker.call_cache import CachedCall
 from mrtree.worker.collect import CallResult
-from mrtree.worker.context import CallContext, current_call
+from mrtree.worker.context import current
 from mrtree.worker.errors import timed_out
 from mrtree.worker.link import DEADLINE, Link
 from mrtree.worker.map import CHECKPOINT, MapRunner
@@ -131,16 +131,15 @@ class ConcurrentRunner(MapRunner):
             self.collector.accept(position, position + self.step, outcome)
         if perf_counter() > self.due:
             self.collector.cut(position + self.step)
-            self.due = perf_counter() + CHECKPOINT
+            self.due = perf_counter() + self.interval
 
     async def _call(
         self, position: int, argument: Any, digest: bytes, delimiter: str | None
     ) -> tuple[CallResult | Cause, float]:
         ticket, grant = await self._permit(position)
         self._room.release()
-        call = CallContext(self.items, lambda: position, grant.slot)
-        call.delimiter = delimiter
-        current_call.set(call)
+        call = self.call.at(position, grant.slot, delimiter)
+        current.set(call)
         if grant.wait:
             await asyncio.sleep(grant.wait)
         began, timeout = perf_counter(), self.order.timeout

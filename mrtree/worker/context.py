@@ -1,87 +1,222 @@
 """What a call can ask of the run that it is part of. Only `source` is public.
 
-The others are for shell and model jobs, which so need no pool, limit or cache of their own. They may block,
-so they are for threads, not for an event loop.
+A call reaches its run through the one context variable `current`. The other functions are for shell and
+model jobs, which therefore need no pool, limit or cache of their own. They may block, so they are for
+threads, not for an event loop.
 """
 
 from __future__ import annotations
 
+import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mrtree.deps import keys, reads
 from mrtree.plan.limits import Request
 from mrtree.plan.positions import ITEM
+from mrtree.sources.items import Items, ListedItems
 from mrtree.store import addresses
-from mrtree.worker.messages import AddToCounter, Fetch, Put, Release
+from mrtree.worker.messages import AddToCounter, Fetch, Put, Release, StageTask, WorkerConfig
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from mrtree.blocks.codec import Blocks
+    from mrtree.formats import Scratch
     from mrtree.options import Options
-    from mrtree.sources.items import Items
-    from mrtree.worker.state import WorkerState
+    from mrtree.plan.stage import Plan
+    from mrtree.sources.inputs import Sources
+    from mrtree.worker.link import Link
+
+_FIELD_READS = {"path": reads.NAME, "line": reads.LINE, "root": reads.ROOT, "delimiter": reads.DELIMITER}
+_SOURCE_READS = _FIELD_READS | dict.fromkeys(("__dict__", "__getstate__"), sum(_FIELD_READS.values()))
+
+
+class _Recorded:
+    """Holds what a `SourceInfo` has beside its fields, where `vars` and `astuple` do not see it."""
+
+    __slots__ = ("_name", "_note")
 
 
 @dataclass(frozen=True)
-class SourceInfo:
-    """Where a mapper's argument came from."""
+class SourceInfo(_Recorded):
+    """Where a mapper's argument came from. The result depends on just the fields that the mapper reads."""
 
     path: Path
     line: int | None  # of a line or a record
     root: str  # the INPUT argument, or the manifest file
     delimiter: str | None = None  # of a table
 
+    @property
+    def name(self) -> str:
+        """The input as it is listed: a path, a URL, or a member of an archive."""
+        return getattr(self, "_name", None) or str(self.path) if self.path else ""
 
+    def __getattribute__(self, name: str) -> Any:
+        if name in _SOURCE_READS and (note := getattr(self, "_note", None)):
+            note(_SOURCE_READS[name])
+        return object.__getattribute__(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SourceInfo, (self.path, self.line, self.root, self.delimiter)
+
+
+class RunContext:
+    """One process's handles on a run: the plan, the link to the coordinator, and the open sources."""
+
+    def __init__(self, plan: Plan, config: WorkerConfig, link: Link, slot: int, scratch: str) -> None:
+        self.plan, self.config, self.link, self.slot = plan, config, link, slot
+        self.scratch = scratch  # a folder of this worker's own
+
+    @property
+    def _shared_scratch(self) -> str:
+        folder = self.config.job_folder
+        return f"{folder}/scratch" if folder else self.scratch
+
+    @cached_property
+    def sources(self) -> Sources:
+        from mrtree.sources.inputs import Sources
+
+        folder = self.config.job_folder
+        return Sources(
+            self._shared_scratch, f"{folder}/indexes" if folder and not self.config.options.fresh else None
+        )
+
+    @cached_property
+    def reader_scratch(self) -> Scratch:
+        from mrtree.formats import Scratch
+
+        return Scratch(self._shared_scratch)
+
+    def close(self) -> None:
+        for name in "sources", "reader_scratch":
+            if opened := vars(self).pop(name, None):
+                opened.close()
+
+
+@dataclass
+class TaskLog:
+    """What the calls of one task have read of `source()`, and what they have tallied."""
+
+    reads: set[int] = field(default_factory=set)  # `deps.reads` flags
+    tallies: list[tuple[int, str, int]] = field(default_factory=list)  # (position, name, amount)
+
+
+@dataclass
 class CallContext:
     """The call that a thread or a coroutine is in. Calls that follow one another share one of these."""
 
-    def __init__(self, items: Items, position: Callable[[], int], slot: int) -> None:
-        self.items, self.position = items, position
-        self.slot = slot  # from 1, and unique among the calls in flight
-        self.delimiter: str | None = None
-        self.asked_at: int | None = None  # the last position whose result may depend on its source
-        self.on_timeout: Callable[[], None] | None = (
-            None  # ends what a thread that is given up on has started
-        )
+    run: RunContext
+    task: StageTask | None = None
+    items: Items | None = None
+    position: Callable[[], int] = int
+    slot: int = 1  # from 1, and unique among the calls in flight
+    log: TaskLog = field(default_factory=TaskLog)
+    delimiter: str | None = None  # of the table that is being read
+    on_timeout: Callable[[], None] | None = None  # ends what a thread that is given up on has started
+    _last_read: tuple[int, int] = (-1, 0)  # a position, and what its call has read
 
     @property
     def item(self) -> int:
         return self.position() // ITEM
 
+    def at(self, position: int, slot: int, delimiter: str | None) -> CallContext:
+        """Return the context of one call that runs beside the task's others."""
+        return CallContext(self.run, self.task, self.items, lambda: position, slot, self.log, delimiter)
 
-current_call: ContextVar[CallContext] = ContextVar("mrtree call")
-session: WorkerState | None = None
+    def note_read(self, flags: int) -> None:
+        position = self.position()
+        self._last_read = position, flags | self.reads_at(position)
+        self.log.reads.add(flags)
+
+    def reads_at(self, position: int) -> int:
+        """Return what the latest call, which was at `position`, has read of `source()`."""
+        return self._last_read[1] if self._last_read[0] == position else 0
 
 
-def _session() -> WorkerState:
-    if session is None:
+current: ContextVar[CallContext] = ContextVar("mrtree call")
+
+
+@contextmanager
+def entered(call: CallContext) -> Iterator[CallContext]:
+    """Make `call` the current context."""
+    token = current.set(call)
+    try:
+        yield call
+    finally:
+        current.reset(token)
+
+
+def this_run() -> RunContext:
+    if (call := current.get(None)) is None:
         raise RuntimeError("this works only inside a running job")
-    return session
+    return call.run
+
+
+def is_inline() -> bool:
+    """Return whether this is a call of a job that runs in the user's own process."""
+    call = current.get(None)
+    return call is not None and call.run.config.options.engine == "inline"
 
 
 def source() -> SourceInfo:
-    """The input, and the line in it, that the mapper is being called with."""
+    """Return the input, and the line in it, that the mapper is being called with."""
     from pathlib import Path
 
-    from mrtree.sources.items import ListedItems
-
-    call = current_call.get(None)
+    call = current.get(None)
     if call is None or not isinstance(call.items, ListedItems):
         raise RuntimeError("mrtree.source() works only in a mapper that is reading the job's inputs")
-    call.asked_at = position = call.position()
-    name, line, _ = call.items.place(position, _session().link)
-    return SourceInfo(Path(name or ""), line, call.items.root(position // ITEM), call.delimiter)
+    position = call.position()
+    name, line, _ = call.items.place(position)
+    found = SourceInfo(Path(name or ""), line, call.items.root(position // ITEM), call.delimiter)
+    object.__setattr__(found, "_name", name)
+    object.__setattr__(found, "_note", call.note_read)
+    return found
+
+
+class CurrentInput(NamedTuple):
+    """The input that a --map-output file is being made of."""
+
+    name: str
+    number: int
+    root: str
+    version: bytes  # of the input and the code
+
+
+def current_input() -> CurrentInput:
+    call = current.get()
+    assert call.task and isinstance(items := call.items, ListedItems)
+    if call.run.plan.stages[call.task.stage].writer:  # the leaf is one input
+        item, stop, number = items.first, items.first + items.count, call.task.task.shard
+    else:
+        item, stop, number = call.item, call.item + 1, call.item
+    version = keys.input_version(call.task.versions[0], items.facts(item, stop))
+    return CurrentInput(items.input(item), number, items.root(item), version)
+
+
+def failed_inputs() -> list[tuple[str, str]]:
+    """Return the name and error of each input that failed in the first stage. See `Stage.sees_failures`."""
+    call = current.get(None)
+    if not (call and call.task and call.task.failed_inputs):
+        return []
+    failed: list[tuple[str, str]] = pickle.loads(call.run.link.get(call.task.failed_inputs))
+    return failed
+
+
+def tally(name: str, amount: int = 1) -> None:
+    """Add to a count that is stored with the call's result, so that a rerun reports it too."""
+    if call := current.get(None):
+        call.log.tallies.append((call.position(), name, amount))
 
 
 @contextmanager
 def permit(pool: str, limit: int | None, costs: Sequence[tuple[str, float]] = ()) -> Iterator[int]:
     """Hold a slot of a job-wide pool. Each grant moves each meter on by its seconds, and waits for it."""
-    link = _session().link
+    link = this_run().link
     ticket, grant = link.ask(Request(pool, limit, tuple(costs)))
     try:
         time.sleep(grant.wait)
@@ -90,47 +225,41 @@ def permit(pool: str, limit: int | None, costs: Sequence[tuple[str, float]] = ()
         link.send(Release(ticket))
 
 
-def recall(key: bytes) -> bytes | None:
-    found: bytes | None = _session().link.ask(Fetch([addresses.note(_session().config.epoch, key)])).value[0]
+def look_up(key: bytes) -> bytes | None:
+    """Return what was stored with `keep`."""
+    run = this_run()
+    found: bytes | None = run.link.ask(Fetch([addresses.note(run.config.generation, key)])).value[0]
     return found
 
 
-def remember(key: bytes, value: bytes) -> None:
-    """Committed at once, and kept until --fresh."""
-    _session().link.send(Put(addresses.note(_session().config.epoch, key), value))
+def keep(key: bytes, value: bytes) -> None:
+    """Store a cache entry, which is committed at once and kept until --fresh."""
+    run = this_run()
+    run.link.send(Put(addresses.note(run.config.generation, key), value))
+
+
+recall, remember = look_up, keep
 
 
 def count(name: str, amount: int) -> int:
     """Add to one of this run's counters, and return its total. One that starts with _ is not shown."""
-    total: int = _session().link.ask(AddToCounter(name, amount)).value
+    total: int = this_run().link.ask(AddToCounter(name, amount)).value
     return total
 
 
-look_up, keep = recall, remember
-
-
-def tally(name: str, amount: int = 1) -> None:
-    """Add to a count that is stored with the call's result, so that a rerun reports it too."""
-
-
-def failed_inputs() -> list[tuple[str, str]]:
-    """Return the name and error of each input that failed in the first stage. See `Stage.sees_failures`."""
-    return []
-
-
 def run_id() -> str:
-    return _session().config.run_id
+    return this_run().config.run_id
 
 
 def options() -> Options:
-    return _session().config.options
+    return this_run().config.options
 
 
-def blocks() -> Blocks:
-    """For `blocks.held.Blob.write`."""
-    return _session().link
+def blocks() -> Link:
+    """Return the way to read and write the store's blocks."""
+    return this_run().link
 
 
 def scratch() -> str:
-    """A folder of this worker's own. It is removed after the worker, however that ends."""
-    return _session().scratch
+    """Return a folder of this worker's own. It is removed after the worker, however that ends."""
+    return this_run().scratch

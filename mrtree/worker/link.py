@@ -11,8 +11,9 @@ from itertools import count
 from typing import Any
 
 from mrtree.errors import DamagedStore
-from mrtree.store import addresses
-from mrtree.worker.messages import Ask, Fetch, Message, Put, Reply
+from mrtree.store import addresses, packs
+from mrtree.worker.guard import Guard
+from mrtree.worker.messages import Ask, Fetch, Location, Message, Put, Reply
 
 # The cursor is a few integers in memory that the worker's supervisor can read, even after its death.
 TASK, PHASE, BASE, OFFSET, DEADLINE = range(5)  # the position is BASE + OFFSET
@@ -24,7 +25,10 @@ _PRINTS_KEPT = 64 << 10
 
 
 class Cursor:
-    """DEADLINE, by `time.monotonic_ns`, is for calls that run side by side: that of the first to time out."""
+    """Shared memory that shows which call a worker is in, so that its death can be blamed on that call.
+
+    DEADLINE, by `time.monotonic_ns`, is for calls that run side by side: that of the first to time out.
+    """
 
     def __init__(self, memory: Any = None) -> None:
         view = memoryview(bytearray(CURSOR_BYTES) if memory is None else memory)
@@ -36,7 +40,7 @@ class Cursor:
 
     @property
     def key(self) -> str | None:
-        """That a merge is on."""
+        """The key that a merge is on."""
         return bytes(self._text).rstrip(b"\0").decode(errors="replace") or None
 
     def show_key(self, key: str) -> None:
@@ -44,7 +48,9 @@ class Cursor:
 
 
 class Link:
-    """Safe to use from any thread, if `send` is. `look_up` reads the store, where a worker may."""
+    """A worker's end of the conversation. It is safe to use from any thread, if `send` is.
+
+    `look_up` reads the store, where a worker may."""
 
     def __init__(
         self,
@@ -52,9 +58,14 @@ class Link:
         cursor: Cursor,
         look_up: Callable[[Sequence[bytes]], list[bytes | None]] | None = None,
         take_prints: Callable[[], bytes] = bytes,
+        complete: bool = False,  # whether `look_up` sees what is not committed, too
     ) -> None:
         self.send, self.cursor, self.take_prints, self._look_up = send, cursor, take_prints, look_up
+        self._complete = complete
+        self.guard = Guard()  # an engine replaces it with its own
         self._tickets = count()
+        self._store = ""
+        self._packs: packs.PackWriter | None = None
         self._waiting: dict[int, Callable[[Reply], None]] = {}
 
     def request(self, question: Any, then: Callable[[Reply], None]) -> None:
@@ -76,15 +87,27 @@ class Link:
     def answer(self, reply: Reply) -> None:
         self._waiting.pop(reply.ticket)(reply)
 
+    def use_packs(self, store: str) -> None:
+        """Write large blocks to pack files in this store, and read them there, not by way of messages."""
+        self._store, self._packs = store, packs.PackWriter(store)
+
+    def close_packs(self) -> None:
+        if self._packs:
+            self._packs.close()
+
     def committed(self, wanted: Sequence[bytes]) -> list[bytes | None]:
-        """May miss what was written in the last moments."""
+        """Return entries of the store. This may miss what was written in the last moments."""
         return self._look_up(wanted) if self._look_up else self.ask(Fetch(wanted)).value
 
     def fetch(self, address: bytes) -> bytes | None:
-        found = self._look_up([address])[0] if self._look_up else None
-        return self.ask(Fetch([address])).value[0] if found is None else found
+        """Return an entry of the store, committed or not."""
+        found: Any = self._look_up([address])[0] if self._look_up else None
+        if found is None and not self._complete:
+            found = self.ask(Fetch([address], located=bool(self._packs))).value[0]
+        data: bytes | None = packs.read(self._store, found.location) if type(found) is Location else found
+        return data
 
-    # `blocks.encoding.Blocks`
+    # `blocks.codec.Blocks`
 
     def get(self, id: bytes) -> bytes:
         if (data := self.fetch(addresses.BLOCK + id)) is None:
@@ -92,13 +115,21 @@ class Link:
         return data
 
     def put(self, data: bytes, holds: Sequence[bytes] = ()) -> bytes:
-        id = addresses.block_id(data)
-        self.send(Put(addresses.BLOCK + id, data, [addresses.BLOCK + held for held in holds]))
+        id, needs = addresses.block_id(data), [addresses.BLOCK + held for held in holds]
+        if self._packs and len(data) >= packs.LARGE:
+            self.send(Put(addresses.BLOCK + id, self._packs.append(data), needs, located=True))
+        else:
+            self.send(Put(addresses.BLOCK + id, data, needs))
         return id
+
+    def put_once(self, data: bytes) -> bytes:
+        """Like `put`, for a block that the store is likely to have from an earlier run."""
+        id = addresses.block_id(data)
+        return id if self._look_up and self._look_up([addresses.BLOCK + id])[0] else self.put(data)
 
 
 def take_prints(fd: int) -> bytes:
-    """What is in the file, without its middle if that is much. Empties it."""
+    """Return what is in the file of prints, without its middle if that is much, and empty it."""
     with suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
     if not (size := os.fstat(fd).st_size):

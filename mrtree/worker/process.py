@@ -37,7 +37,7 @@ from mrtree.worker.state import WorkerState
 from mrtree.worker.wire import CLOCK, Begin, End, Forget, Start, Stop, WorkerEnd
 
 if TYPE_CHECKING:
-    from mrtree.deps.modules import ModuleSources
+    from mrtree.plan.stage import ModuleSources
     from mrtree.worker.calls import CallRunner
 
 
@@ -98,7 +98,7 @@ class _Worker:
 
     def _new_link(self, look_up: Any = None) -> Link:
         link = Link(self._send, self._cursor, look_up, partial(take_prints, self._prints))
-        link.guard = self._guard  # type: ignore[attr-defined,unused-ignore]
+        link.guard = self._guard
         return link
 
     def _send(self, message: Any) -> None:

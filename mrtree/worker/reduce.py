@@ -22,7 +22,7 @@ from mrtree.worker.messages import Done, StageTask
 from mrtree.worker.pairs import pickle_values
 
 _LISTED = 100  # failed keys
-_LONGEST = float("inf")  # seconds of sealing after which the task ends early
+_LONGEST = 1.7  # seconds of sealing after which the task ends early
 
 
 class MergeRunner:

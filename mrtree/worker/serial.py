@@ -20,7 +20,6 @@ from mrtree.blocks.tables import DICTS, Pairs
 from mrtree.blocks.words import WordCounts
 from mrtree.errors import CallError
 from mrtree.plan.limits import Request
-from mrtree.sources.file import File, finish
 from mrtree.worker.arguments import ItemSlice
 from mrtree.worker.call_cache import SLOW, CachedCall
 from mrtree.worker.collect import MOST_SKIPPED, CallResult
@@ -138,11 +137,11 @@ class SerialRunner(MapRunner):
         super().__init__(*arguments)
         self._slots = self.link.cursor.slots
         self._loop: PythonCallLoop = (CALLS.CallLoop if CALLS else PythonCallLoop)(
-            self._unless_cached if self.order.recall else self.function,
+            self._unless_cached if self.order.look_up else self.function,
             self._slots[OFFSET : OFFSET + 1],
-            self._finish_file if self.stage.each == "file" else None,
-            [],
-            list,
+            self.end_file if self.files else None,
+            self.link.guard.disturbed,
+            self.link.guard.restore,
             WordCounts if type(self.stage.fold) is Sum else None,
             SLOW,
         )
@@ -206,16 +205,17 @@ class SerialRunner(MapRunner):
                 error = raised
         self._slots[PHASE] = IDLE
         if error is None:
+            if not self.call_cache.by_argument:
+                digest = self.call_cache.digest(position, argument)
             self._settle(position, result, seconds + perf_counter() - resumed, digest)
         else:
             cause = self.cause(error)
             error.__traceback__ = None  # its frames hold this one, and all that the call held
+            self.end_failed_call(argument)
+            if (took := seconds + perf_counter() - resumed) > SLOW:
+                self.collector.took(took, position)
             self.catch_up()
             self.fail(position, cause)
-
-    def _finish_file(self, file: File) -> None:
-        if not file._verified:
-            finish(file)
 
     def _digest(self, position: int, argument: Any) -> bytes | None:
         wanted = self.call_cache.by_argument and type(argument) is not CachedCall
@@ -248,8 +248,6 @@ class SerialRunner(MapRunner):
         storing = _STORING * sum(len(pairs.keys) for pairs in result.pairs)
         if (seconds > SLOW + storing or self.stage.costly) and not result.stored_at:
             self.collector.took(seconds, position)
-            if not self.call_cache.by_argument:
-                digest = self.call_cache.digest(position, None)
             if digest:
                 result = self.call_cache.store(digest, position, result, self.call)
             self._wary = _WARY_CALLS if self.call_cache.by_argument or self.stage.costly else 0

@@ -1,4 +1,4 @@
-"""A worker's part in one run: the loaded job, what its `setup` made, and the running of orders.
+"""A worker's part in one run: the loaded job, what its `setup` made, and the running of tasks.
 
 Every engine runs its tasks through this, in a child process or in its own.
 """
@@ -11,13 +11,17 @@ from collections.abc import Callable, Coroutine
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from mrtree import formats
+from mrtree.deps.modules import Importer
 from mrtree.errors import MrtreeError
 from mrtree.plan.stage import Plan, Stage, is_async
 from mrtree.plan.tasks import Map
+from mrtree.sources.items import Items
 from mrtree.worker import context, shared_data
+from mrtree.worker.context import CallContext, RunContext
 from mrtree.worker.errors import blame
 from mrtree.worker.link import BASE, IDLE, NO_TASK, OFFSET, PHASE, SETTING_UP, TASK, Link
-from mrtree.worker.messages import Done, FunctionTask, Printed, StageTask, Task, WorkerConfig
+from mrtree.worker.messages import Done, FunctionTask, Imported, Printed, StageTask, Task, WorkerConfig
 from mrtree.worker.reduce import MergeRunner
 from mrtree.worker.serial import SerialRunner
 
@@ -25,23 +29,28 @@ if TYPE_CHECKING:
     from mrtree.worker.concurrent import Loop
 
 
-class WorkerState:
+class WorkerState(RunContext):
+    """Runs the tasks of one run in this process."""
+
     def __init__(self, plan: Plan, config: WorkerConfig, link: Link, slot: int, scratch: str) -> None:
-        self.plan, self.config, self.link, self.slot, self.scratch = (
-            plan,
-            config,
-            link,
-            slot,
-            scratch,
-        )
+        super().__init__(plan, config, link, slot, scratch)
         self._functions: dict[int, Callable[[Any], Any]] = {}
         self._preparing = threading.Lock()
-        context.session = self
+        self._last_items: tuple[object, Items] | None = None
+        self._importer = Importer(config.sources, lambda found: link.send(Imported(found)))
+        if config.sources or config.spec.version:
+            self._importer.install()
+        if config.store:
+            link.use_packs(config.store)
 
     def close(self) -> None:
-        context.session = None
+        """Let go of what `setup` made, and of all that is open."""
+        self._importer.uninstall()
+        self._functions.clear()
         if loop := vars(self).pop("_loop", None):
             loop.stop()
+        self.link.close_packs()
+        super().close()
 
     @cached_property
     def _loop(self) -> Loop:
@@ -49,83 +58,108 @@ class WorkerState:
 
         return Loop(self.link)
 
-    def run(self, order: Task) -> None:
-        """An order with `concurrency` may run beside others, in a thread of its own. It needs no cursor."""
+    def run(self, task: Task) -> None:
+        """Run a task. One with `concurrency` may run beside others, in its own thread, and has no cursor."""
         slots = self.link.cursor.slots
-        if has_cursor := isinstance(order, FunctionTask) or not order.concurrency:
-            slots[PHASE], slots[BASE], slots[OFFSET], slots[TASK] = IDLE, 0, 0, order.id
-        if isinstance(order, FunctionTask):
-            done = Done(order.id, value=order.function(order.argument))
-        else:
-            done = self._run_task(order, self.plan.stages[order.stage])
+        if has_cursor := isinstance(task, FunctionTask) or not task.concurrency:
+            slots[PHASE], slots[BASE], slots[OFFSET], slots[TASK] = IDLE, 0, 0, task.id
+        with context.entered(CallContext(self, slot=self.slot)) as call:
+            if isinstance(task, FunctionTask):
+                done = Done(task.id, value=task.function(task.argument))
+            else:
+                done = self._run_stage_task(task, self.plan.stages[task.stage], call)
         if printed := self.link.take_prints():
-            self.link.send(Printed(order.id, printed))
+            self.link.send(Printed(task.id, printed))
         if has_cursor:
             slots[PHASE] = IDLE
         self.link.send(done)
         if has_cursor:
             slots[TASK] = NO_TASK
 
-    def _run_task(self, order: StageTask, stage: Stage) -> Done:
-        if not isinstance(order.task, Map):
-            assert stage.fold
-            return MergeRunner(order, stage.fold, self.link).run()
-        assert order.items
-        call = context.CallContext(order.items, lambda: self.link.cursor.position, self.slot)
+    def _run_stage_task(self, task: StageTask, stage: Stage, call: CallContext) -> Done:
+        if not isinstance(task.task, Map):
+            if stage.fold:
+                return MergeRunner(task, stage.fold, self.link).run()
+            from mrtree.worker.encode import write_input
+
+            call.task, call.items = task, self._items_of(task, stage)
+            return write_input(task, stage, self.link)
         with self._preparing:
-            if order.stage not in self._functions:
-                self._functions[order.stage] = self.prepare(stage, order.shared)
-            loop = self._loop if order.concurrency else None
-        arguments = order, stage, self._functions[order.stage], self.link, call
+            if task.stage not in self._functions:
+                self._functions[task.stage] = self.prepare(stage, task.shared)
+            loop = self._loop if task.concurrency else None
+        cursor = self.link.cursor
+        call.task, call.items, call.position = task, self._items_of(task, stage), lambda: cursor.position
         if loop:
             from mrtree.worker.concurrent import ConcurrentRunner
 
-            return ConcurrentRunner(loop, *arguments).run()
-        token = context.current_call.set(call)
-        try:
-            return SerialRunner(*arguments).run()
-        finally:
-            context.current_call.reset(token)
+            return ConcurrentRunner(loop, stage, self._functions[task.stage], call).run()
+        return SerialRunner(stage, self._functions[task.stage], call).run()
+
+    def _items_of(self, task: StageTask, stage: Stage) -> Items:
+        """Load a leaf's items. The last are kept, since a leaf is often mapped by several tasks in a row."""
+        assert task.leaf
+        leaf, last = (task.stage, task.first), self._last_items
+        if not last or last[0] != leaf:
+            last = leaf, task.leaf.load(self.link, task.first, stage.numbered, self.config.stdin)
+            self._last_items = last
+        return last[1]
 
     def wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return self._loop.start(coroutine).result()
 
     def prepare(self, stage: Stage, shared: str | None) -> Callable[[Any], Any]:
-        """The stage's function, as a function of one argument."""
+        """Run a stage's `setup`, and return its function as a function of one argument that gives pairs."""
         function, more = stage.function, []
         if shared:
-            more = [self._set_up("shared", shared_data.read, shared)]
+            more = [_set_up(self, "shared", shared_data.read, shared)]
         if stage.setup:
-            more = [self._set_up("setup", stage.setup, *more, on_loop=is_async(function))]
-        if stage.each in ("pair", "group"):
-            return lambda row: function(*row, *more)
-        return (lambda argument: function(argument, more[0])) if more else function
+            run = self._on_loop(stage.setup) if is_async(function) or is_async(stage.setup) else stage.setup
+            more = [_set_up(self, "setup", run, *more)]
+        bound = _bound(function, more, formats.mode(stage.each).unpacks)
+        if not stage.records:
+            return bound
+        from mrtree.worker.records import as_pairs
 
-    def _set_up(self, name: str, function: Callable[..., Any], *arguments: Any, on_loop: bool = False) -> Any:
-        async def in_loop() -> Any:  # where an async client must be made
+        return as_pairs(bound, awaits=is_async(function))
+
+    def _on_loop(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that calls `function` on the event loop, where an async client must be made."""
+
+        async def call(*arguments: Any) -> Any:
             made = function(*arguments)
             return await made if inspect.isawaitable(made) else made
 
-        self.link.cursor.slots[PHASE] = SETTING_UP
-        try:
-            return (
-                self._loop.start(in_loop()).result()
-                if on_loop or is_async(function)
-                else function(*arguments)
-            )
-        except (Exception, SystemExit) as error:
-            cause = blame(error)
-            raise MrtreeError(f"{name} failed: {cause.error}\n{cause.detail}".rstrip()) from None
-        finally:
-            self.link.cursor.slots[PHASE] = IDLE
+        return lambda *arguments: self.wait_for(call(*arguments))
 
     def share(self, stage: int, path: str) -> None:
+        """Run a stage's `shared`, and write what it makes to the file `path`."""
         make = self.plan.stages[stage].shared
         assert make
-        self._set_up("shared", shared_data.write, self._set_up("shared", make), path)
+        made = _set_up(self, "shared", self._on_loop(make) if is_async(make) else make)
+        _set_up(self, "shared", shared_data.write, made, path)
+
+
+def _bound(function: Callable[..., Any], more: list[Any], unpacks: bool) -> Callable[[Any], Any]:
+    if unpacks:
+        return lambda row: function(*row, *more)
+    return (lambda argument: function(argument, more[0])) if more else function
+
+
+def _set_up(run: RunContext, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function whose failure is the job's, and no input's."""
+    run.link.cursor.slots[PHASE] = SETTING_UP
+    try:
+        return function(*arguments)
+    except (Exception, SystemExit) as error:
+        cause = blame(error)
+        raise MrtreeError(f"{name} failed: {cause.error}\n{cause.detail}".rstrip()) from None
+    finally:
+        run.link.cursor.slots[PHASE] = IDLE
 
 
 def share(what: tuple[int, str]) -> None:
-    """The errand that runs a stage's `shared`."""
-    assert context.session
-    context.session.share(*what)
+    """The Share task: run the `shared` of a stage, into a file."""
+    state = context.this_run()
+    assert isinstance(state, WorkerState)
+    state.share(*what)

@@ -5,17 +5,20 @@ A block here is a name for a list of (key, positions), and reducing is concatena
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import pairwise
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mrtree.blocks.codec import BlockRef
 from mrtree.blocks.keys import rank
+from mrtree.deps import cache_key
 from mrtree.plan.positions import ITEM, Spans
-from mrtree.plan.scheduler import PartialMade, Scheduler
+from mrtree.plan.scheduler import Scheduler
+from mrtree.plan.shards import PartialMade, RowsReady
 from mrtree.plan.stage import Policy
-from mrtree.plan.tasks import Cause, Checkpoint, Death, Map, TaskFailure, fingerprint
-from mrtree.plan.tree import build_tree
+from mrtree.plan.tasks import Cause, Checkpoint, Death, Map, Partial, TaskFailure
+from mrtree.plan.tree import Leaf, cut
 
 
 def key_of(position):
@@ -23,27 +26,36 @@ def key_of(position):
 
 
 class World:
-    """The store, the workers, and the scheduler's `Known`."""
+    """The store, the workers, and the scheduler's `ResultCache`."""
 
     def __init__(self, spans, calls, bad, keyed, chance):
         self.spans, self.calls, self.bad, self.keyed, self.chance = spans, calls, bad, keyed, chance
         self.blocks, self.partials, self.saved = {}, {}, {}
         self.reported = Counter()
 
-    def leaf_fingerprint(self, leaf, kept):
-        return fingerprint(leaf.path)
+    def new_leaf(self, leaf, checkpoints):
+        home = cache_key(leaf.number, leaf.is_root)
+        failed = [failure.start for failure in leaf.failures]
+        return (
+            Partial(cache_key(home, "failed"), cache_key(home, failed), ())
+            if failed
+            else Partial(home, home, ())
+        )
 
-    def parent_fingerprint(self, shard, children):
-        return fingerprint(children)
+    def parent_key(self, shard, children):
+        return cache_key(children)
+
+    def key_range_key(self, identity, low, high):
+        return cache_key(identity, low, high)
 
     def leaf(self, leaf):
-        return self.partials.get(fingerprint(leaf.path))
+        saved = [
+            self.saved[at] for at in sorted(self.saved) if leaf.shard.start <= at // ITEM < leaf.shard.stop
+        ]
+        return self.partials.get(cache_key(leaf.number, leaf.is_root)) or saved
 
     def partial(self, fingerprint):
         return self.partials.get(fingerprint)
-
-    def pieces(self, leaf):
-        return [self.saved[start] for start in sorted(self.saved) if leaf.start <= start // ITEM < leaf.stop]
 
     def write(self, rows):
         if self.keyed:
@@ -71,7 +83,11 @@ class World:
             rows = [
                 it for it in self.read(task.runs) if (task.low or ()) <= rank(it[0]) < (task.high or (9,))
             ]
-            scheduler.merged(task.id, self.write(rows), (), 0.1, now)
+            stop = chance.randint(1, 5)  # a slow merge stops early
+            first, reached = [it for it in rows if it[0] < stop], rank(stop)
+            if chance.random() < 0.7 or not 0 < len(first) < len(rows):
+                first, reached = rows, None
+            scheduler.merged(task.id, self.write(first), (), 0.1, now, reached)
             return True
         start = scheduler.reached(task.id)
         if start == task.stop or (start > task.start and chance.random() < 0.2):
@@ -82,7 +98,7 @@ class World:
             if fault == "dies":
                 scheduler.died(task.id, Death(Cause("died"), (start,)), now)
             else:
-                scheduler.missed(task.id, TaskFailure(start, self.spans.after(start), Cause("raised")), now)
+                scheduler.failed(task.id, TaskFailure(start, self.spans.after(start), Cause("raised")), now)
             return fault == "dies"
         stop = min([task.stop, *ahead[chance.randint(1, 6) :], *(it for it in ahead if it in self.bad)])
         made = [call for call in ahead if call < stop]
@@ -93,11 +109,20 @@ class World:
         return False
 
     def run(self, tree, policy, slots, events):
-        """The scheduler, or None if it is killed first."""
-        scheduler = Scheduler(tree, self.spans, self, policy, keyed=self.keyed, may_give_up=False)
-        running, now = [], 0.0
+        """The scheduler, or None if it is killed first. The leaves come while the first are being mapped."""
+        leaves, fan_in = tree
+        scheduler = Scheduler(self, policy, keyed=self.keyed, fan_in=fan_in, streams=not self.keyed)
+        running, now, coming, self.streamed = [], 0.0, list(leaves), []
         for _ in range(events):
-            for news in scheduler.news():
+            while coming and (not running or self.chance.random() < 0.3):
+                scheduler.add_leaf(coming.pop(0))
+                if not coming:
+                    scheduler.close()
+                elif self.chance.random() < 0.5:
+                    break
+            for news in scheduler.changes():
+                if isinstance(news, RowsReady):
+                    self.streamed += news.runs
                 if isinstance(news, PartialMade):
                     self.partials[news.partial.fingerprint] = replace(news.partial)
             if scheduler.finished:
@@ -107,6 +132,8 @@ class World:
                 running.append(task)
             maps = sorted((scheduler.reached(it.id), it.stop) for it in running if isinstance(it, Map))
             assert all(a[1] <= b[0] for a, b in zip(maps, maps[1:], strict=False))  # noqa: RUF007
+            if not running and coming:
+                continue
             if not running:
                 assert scheduler.wake_at > now, "stuck"
                 now = scheduler.wake_at
@@ -133,14 +160,19 @@ def test_any_order_of_events_gives_the_serial_result(
     calls = [item * ITEM + offset for item, length in enumerate(lengths) for offset in range(length)]
     bad = {calls[at]: fault for at, fault in faults.items() if at < len(calls)}
     world = World(Spans(len(lengths), None if single else lengths), calls, bad, keyed, chance)
-    tree, policy = build_tree(len(lengths), str, *tree_options), Policy(retries=retries)
+    ends = cut(len(lengths), str, tree_options[0])
+    leaves = [
+        Leaf(b - a, last=str(b), spans=None if single else lengths[a:b]) for a, b in pairwise([0, *ends])
+    ]
+    tree, policy = (leaves, tree_options[1]), Policy(retries=retries)
     for events in [*kills, 100_000]:
         scheduler = world.run(tree, policy, chance.randint(1, 5), events)
     good = [call for call in calls if call not in bad]
     serial = [(key_of(call), [call]) for call in good]
     assert world.read([scheduler.root.partial.run]) == world.read([world.write(serial)])
+    assert keyed or world.read(world.streamed) == serial
     assert world.reported == Counter(good)
-    assert sorted(miss.start for node in scheduler.nodes for miss in node.misses) == sorted(bad)
+    assert sorted(it.start for shard in scheduler.shards.values() for it in shard.failures) == sorted(bad)
     assert scheduler.root.state == ("failed" if bad else "done")
 
     world.bad = {}

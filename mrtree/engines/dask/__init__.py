@@ -63,7 +63,7 @@ class RemoteWorker(WorkerHandle):
 def _blocks_read(task: object) -> list[bytes]:
     if not isinstance(task, StageTask):
         return []
-    stored = task.items.runs if isinstance(task.items, StoredItems) else ()
+    stored = task.leaf.items.runs if task.leaf and isinstance(task.leaf.items, StoredItems) else ()
     runs = task.task.runs if isinstance(task.task, Merge) else stored
     return [addresses.BLOCK + ref.id for run in runs for ref in run]
 
@@ -195,6 +195,10 @@ class DaskEngine(WorkerGroup[RemoteWorker]):
         if worker in self._workers:
             self._workers[worker].send(reply)
 
+    def host(self, worker: int) -> str:
+        found = self._workers.get(worker)
+        return found.host.address if found else ""
+
     def positions(self) -> dict[int, int]:
         return {id: at for host in self._hosts.values() for id, at in host.positions.items()}
 
@@ -227,5 +231,5 @@ class DaskEngine(WorkerGroup[RemoteWorker]):
 def _work_of(task: AnyTask) -> tuple[object, ...]:
     """Return what identifies a task's work across its retries, if anything does."""
     if isinstance(task, StageTask):
-        return task.stage, task.task.path
+        return task.stage, task.task.shard
     return (task.function, task.items.size) if isinstance(task, CallTask) else ()

@@ -1,0 +1,107 @@
+"""The rule that no output replaces an input, unless the store says that this job wrote that very file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from mrtree import formats
+from mrtree.errors import UsageError
+from mrtree.runs import delivery, summary
+from mrtree.runs.prepare import Prepared
+from mrtree.store import addresses, records
+from mrtree.store.database import Database
+from mrtree.store.records import JobRecord
+from mrtree.text import printable
+
+if TYPE_CHECKING:
+    from mrtree.output.map_output import MapOutputCheck
+
+_WRITING_TIME = 3600  # seconds after its last record in which release 0.1 may have finished its output
+
+
+class OwnFiles:
+    """The files that one run writes. `before` is the record of the job's last run."""
+
+    def __init__(self, job: Prepared, database: Database, before: JobRecord | None) -> None:
+        self._job, self._database, self._before = job, database, before
+        self._files = job.loaded.plan.stages[0].map_output
+        self._check: MapOutputCheck | None = None
+        if (
+            job.manifest
+            and job.output
+            and before
+            and formats.mode(job.loaded.plan.stages[0].each).reads_files
+        ):
+            refuse_listed(database, before, job.output)
+
+    def refuse_to_replace(self, met: Iterable[str]) -> None:
+        """Raise if an output that the listing met among the inputs is not the job's own."""
+        outputs = delivery.output_paths(self._job.output) if self._job.output and met else ()
+        for path in met:
+            if path in outputs:
+                _refuse_unless_written(self._database, self._before, path)
+
+    @property
+    def dropper(self) -> Callable[[list[str], list[tuple[int, str]]], set[int]] | None:
+        """With --map-output: a function from all the inputs to the indexes of those that are such outputs."""
+        return self._check_map_output if self._files else None
+
+    def _check_map_output(self, names: list[str], roots: list[tuple[int, str]]) -> set[int]:
+        from mrtree.output.map_output import MapOutputCheck
+
+        generation = self._before.generation if self._before else ""
+        self._check = MapOutputCheck(
+            self._files,
+            names,
+            roots,
+            self._database,
+            lambda key: self._database.get(addresses.note(generation, key)),
+        )
+        return self._check.own_outputs
+
+    @property
+    def is_stale(self) -> Callable[[int, list[bytes]], bool] | None:
+        return self._check.is_stale if self._check else None
+
+    def prunable(self) -> int:
+        return len(self._check.prunable()) if self._check else 0
+
+    def prune(self) -> int:
+        return self._check.prune(self._database) if self._check else 0
+
+
+def refuse_listed(database: Database, record: JobRecord, output: str) -> None:
+    """Raise if writing `output` would replace one of the inputs of a stored job."""
+    targets = {os.path.realpath(path): path for path in delivery.output_paths(output) if os.path.isfile(path)}
+    if not targets or not record.manifest:
+        return
+    lasts = {os.path.basename(path) for path in (*targets, *targets.values())}
+    for name in records.read_manifest(database, bytes.fromhex(record.manifest)):
+        if name.rpartition("/")[2] in lasts and (
+            path := targets.get(os.path.realpath(os.path.join(record.folder, name)))
+        ):
+            _refuse_unless_written(database, record, path)
+
+
+def _refuse_unless_written(database: Database, record: JobRecord | None, path: str) -> None:
+    from mrtree.output import receipts
+
+    if receipts.wrote(database, path) or (record and _written_by_format_1(record, path)):
+        return
+    shown = path if "://" in path or os.path.relpath(path).startswith("..") else os.path.relpath(path)
+    raise UsageError(
+        f"{printable(shown)} is both an INPUT and the output, and would be replaced unread. "
+        "Write to another file or, if it is an old output, remove it"
+    )
+
+
+def _written_by_format_1(record: JobRecord, path: str) -> bool:
+    """Return whether this is the output of a run of release 0.1, which kept no receipts."""
+    if record.format > 1 or not (output := record.options.get("output")) or not os.path.exists(path):
+        return False
+    written = (
+        os.path.realpath(os.path.join(record.folder, it)) for it in (output, summary.missing_file(output))
+    )
+    return os.path.realpath(path) in written and os.path.getmtime(path) < record.updated + _WRITING_TIME

@@ -1,0 +1,245 @@
+"""The coordinator's side of listing and probing: it hands out those tasks, and collects their leaves in order.
+
+The coordinator lists the first few thousand inputs itself, while the workers start, and for most jobs that is
+all of them. A longer listing goes to a worker. Either way, the coordinator keeps no input's name.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from mrtree import formats
+from mrtree.deps.keys import ShardKeys
+from mrtree.errors import MrtreeError
+from mrtree.plan.tasks import Death
+from mrtree.plan.tree import Leaf
+from mrtree.runs.prepare import Prepared
+from mrtree.sources.source import Page
+from mrtree.store import records
+from mrtree.store.database import Database
+from mrtree.worker import context, scan
+from mrtree.worker.context import CallContext, RunContext
+from mrtree.worker.scan import Deferred, Examine, Examined, ListResult, NamePage, Paging, Probe, Probed
+
+_LISTED_HERE = 2048  # inputs
+_SLOW_LISTING = 0.2  # seconds. A listing that took longer is not started again in a worker
+_PROBED_HERE = 1 << 20  # bytes that the coordinator reads
+_PAGE_NAMES, _PAGE_NAMES_TO_SPLIT = 8192, 1024
+
+
+class ScanTask(NamedTuple):
+    """A function to call in a worker, and what to do when it has ended or died."""
+
+    function: Callable[[Any], Any]
+    argument: Any
+    done: Callable[[Any], None]
+    died: Callable[[Death], None]
+
+
+@dataclass
+class _DeferredProbe:
+    probe: Probe
+    unfinished: int
+    examined: dict[int, Examined] = field(default_factory=dict)
+
+
+class Scan:
+    """Turns a job's inputs into leaves. `run` is the coordinator's own context.
+
+    `keep` may drop some of the inputs once it has seen them all, as --map-output needs to.
+    """
+
+    def __init__(
+        self,
+        job: Prepared,
+        database: Database,
+        run: RunContext,
+        lists_in_worker: bool,
+        keep: Callable[[list[str], list[tuple[int, str]]], set[int]] | None = None,
+    ) -> None:
+        self._job, self._database, self._run = job, database, run
+        stage = job.loaded.plan.stages[0]
+        page_size = _PAGE_NAMES_TO_SPLIT if formats.mode(stage.each).split_size else _PAGE_NAMES
+        self._paging = Paging(job.options.leaf_size or stage.leaf_size, page_size)
+        self.blocks: list[bytes] = []  # of the pages so far
+        self.entries: list[bytes] = []  # the addresses of the cached splits and hashes that were used
+        self.inputs = 0
+        self.result: ListResult | None = None  # once the listing has ended
+        self._unprobed: deque[tuple[int, NamePage]] = deque()
+        self._tasks: deque[ScanTask] = deque()
+        self._probed: dict[int, Probed] = {}
+        self._taken = 0  # pages whose leaves have been handed over
+        self._look_up: tuple[Sequence[ShardKeys], Sequence[int]] = (), ()
+        self._listing: Iterator[NamePage] | None = scan.name_pages(self._pages(keep), self._paging)
+        self._list_first_pages(lists_in_worker and not keep and not job.options.limit)
+
+    def _here(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with context.entered(CallContext(self._run)):
+            return function(*arguments)
+
+    # Listing
+
+    def _pages(self, keep: Callable[[list[str], list[tuple[int, str]]], set[int]] | None) -> Iterator[Page]:
+        job = self._job
+        pages: Iterable[Page] = job.pages or ()
+        if job.listing:
+            pages = job.listing.pages(self._run.sources)
+        elif job.manifest:
+            pages = (Page(*it, None, {}) for it in records.manifest_pages(self._database, job.manifest))
+        if keep:
+            pages = _without_dropped(list(pages), keep)
+        left = job.options.limit
+        for page in pages:
+            yield page if left is None else _part_of(page, range(min(left, len(page.names))))
+            if left is not None and (left := left - len(page.names)) <= 0:
+                return
+
+    def _list_first_pages(self, may_hand_over: bool) -> None:
+        began = time.monotonic()
+        while self._listing and self.inputs < _LISTED_HERE:
+            self.list_next_page()
+        listing = self._job.listing
+        if self._listing and listing and may_hand_over and time.monotonic() - began < _SLOW_LISTING:
+            self._listing, self._repeated = None, 0
+            self._tasks.append(
+                ScanTask(scan.list_inputs, (listing, self._paging), self._listed, self._list_died)
+            )
+
+    @property
+    def lists_here(self) -> bool:
+        """Whether the coordinator has more to list, by calls of `list_next_page`."""
+        return self._listing is not None
+
+    def list_next_page(self) -> None:
+        if page := self._here(next, self._listing, None):
+            self.page_listed(page)
+            return
+        listing, self._listing = self._job.listing, None
+        self._listed(ListResult(listing.hidden, listing.filtered, listing.met) if listing else ListResult())
+
+    _repeated: int | None = None  # of a listing that was started again, the pages that have come so far
+
+    def page_listed(self, page: NamePage) -> None:
+        """Take the next page. A listing that was started again must first repeat the pages that we have."""
+        if self._repeated is not None and self._repeated < len(self.blocks):
+            if page.block != self.blocks[self._repeated]:
+                raise MrtreeError("the inputs changed while they were being listed. Run the job again")
+            self._repeated += 1
+            return
+        self._repeated = None
+        self._unprobed.append((len(self.blocks), page))
+        self.blocks.append(page.block)
+        self.inputs += page.inputs
+
+    def _listed(self, result: ListResult) -> None:
+        self.result = result
+
+    def _list_died(self, death: Death) -> None:
+        self._listing, self._repeated = scan.name_pages(self._pages(None), self._paging), 0
+
+    # Probing
+
+    def look_up_by_content(self, shard_keys: Sequence[ShardKeys], reads: Iterable[int]) -> None:
+        """Have the probes hash the files that the store does not know by their stamps."""
+        self._look_up = shard_keys, sorted(reads)
+
+    def probe_here(self, everything: bool) -> None:
+        """Probe in the coordinator, if the job is small or there is no worker to do it."""
+        if everything or (self.result and self.inputs <= _LISTED_HERE // 2):
+            while self._unprobed:
+                number, page = self._unprobed.popleft()
+                probe = Probe(page, 1 << 62 if everything else _PROBED_HERE, *self._look_up)
+                self._probe_done(number, self._here(scan.probe, probe))
+
+    def take(self) -> ScanTask | None:
+        """Return the next task for a worker, if there is one."""
+        if self._tasks:
+            return self._tasks.popleft()
+        if not self._unprobed:
+            return None
+        number, page = self._unprobed.popleft()
+        # While few pages are left, one page's reading is shared out rather than done by one worker.
+        budget = scan.EXAMINE_BYTES if len(self._unprobed) > 4 else _PROBED_HERE
+        return self._probe_task(number, Probe(page, budget, *self._look_up))
+
+    def _probe_task(self, number: int, probe: Probe) -> ScanTask:
+        def died(death: Death) -> None:
+            if death.cause and not probe.budget:
+                self._probe_done(number, self._here(scan.probe, probe))
+            else:  # with no budget it reads nothing, so an input that kills its reader is found out
+                self._tasks.append(self._probe_task(number, probe._replace(budget=0)))
+
+        return ScanTask(scan.probe, probe, partial(self._probe_done, number), died)
+
+    def _probe_done(self, number: int, result: Probed | Deferred) -> None:
+        if isinstance(result, Probed):
+            self._probed[number] = result
+            return
+        waiting = _DeferredProbe(result.probe, len(result.tasks), dict(result.probe.examined))
+        self._tasks += (self._examine_task(number, waiting, task) for task in result.tasks)
+
+    def _examine_task(self, number: int, waiting: _DeferredProbe, task: Examine, deaths: int = 0) -> ScanTask:
+        def done(found: dict[int, Examined]) -> None:
+            waiting.examined |= found
+            waiting.unfinished -= 1
+            if not waiting.unfinished:
+                self._tasks.appendleft(
+                    self._probe_task(number, waiting.probe._replace(examined=waiting.examined))
+                )
+
+        def died(death: Death) -> None:
+            if death.cause and len(task.inputs) == 1 and deaths:
+                [(index, _, stamp)] = task.inputs
+                done({index: Examined(stamp, error=f"{death.cause.error} while it was being read")})
+                return
+            half = len(task.inputs) // 2
+            parts = [task._replace(inputs=some) for some in (task.inputs[:half], task.inputs[half:]) if some]
+            waiting.unfinished += len(parts) - 1
+            self._tasks += (
+                self._examine_task(number, waiting, it, int(not half and bool(death.cause))) for it in parts
+            )
+
+        return ScanTask(scan.examine, task, done, died)
+
+    def leaves(self) -> Iterator[Leaf]:
+        """Yield the leaves that have become known, in input order."""
+        while probed := self._probed.pop(self._taken, None):
+            self._taken += 1
+            self.entries += probed.entries
+            yield from probed.leaves
+
+    @property
+    def finished(self) -> bool:
+        return self.result is not None and self._taken == len(self.blocks)
+
+
+def _part_of(page: Page, indexes: Sequence[int]) -> Page:
+    size = len(page.stamps or b"") // max(len(page.names), 1)
+    stamps = page.stamps and b"".join(page.stamps[at * size : (at + 1) * size] for at in indexes)
+    errors = {new: page.errors[at] for new, at in enumerate(indexes) if at in page.errors}
+    return Page([page.names[at] for at in indexes], page.root, stamps, errors)
+
+
+def _without_dropped(
+    pages: list[Page], keep: Callable[[list[str], list[tuple[int, str]]], set[int]]
+) -> Iterator[Page]:
+    names: list[str] = []
+    roots = []
+    for page in pages:
+        roots.append((len(names), page.root))
+        names += page.names
+    dropped = keep(names, roots)
+    for page, ((first, _), (stop, _)) in zip(pages, pairwise([*roots, (len(names), "")]), strict=True):
+        kept = (
+            _part_of(page, [at - first for at in range(first, stop) if at not in dropped])
+            if dropped
+            else page
+        )
+        if kept.names:
+            yield kept
