@@ -45,6 +45,7 @@ class MapRunner:
     def __init__(self, stage: Stage, function: Callable[[Any], Any], call: CallContext) -> None:
         assert call.task and isinstance(call.task.task, Map) and call.items
         self.order, self.task, self.items = call.task, call.task.task, call.items
+        self.stage_task = call.task
         self.stage, self.function, self.link, self.call = stage, function, call.run.link, call
         self.step = ITEM if self.items.single else 1
         self.files = formats.mode(stage.each).whole_files
