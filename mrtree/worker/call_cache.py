@@ -65,7 +65,10 @@ class CallCache:
         """Return what `store` needs to know of a call's argument: its hash, or else the argument itself."""
         if not self.by_argument:
             return argument if type(argument) is File else True
-        return content_digest((position // ITEM, argument) if self._stage.numbered else argument)
+        try:
+            return content_digest((position // ITEM, argument) if self._stage.numbered else argument)
+        except RecursionError:  # such a call is made, but never stored by itself
+            return b""
 
     def _key(self, digest: Any, position: int, reads: int, call: CallContext) -> bytes | None:
         item = position // ITEM
