@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from typing import Any
 
 from mrtree.errors import CallError
 
@@ -135,14 +135,3 @@ class _GzipStream:
         self.eof, self.unused_data = stream.eof, stream.unused_data
         self.needs_input = not stream.unconsumed_tail and len(block) < limit
         return block
-
-
-# For the previous core, until it is replaced.
-def compression(name: str, location: str) -> str | None:
-    with open(location, "rb") as file:
-        return detect(name, file.read(10))
-
-
-def decompress(file: IO[bytes], kind: str) -> Iterator[bytes]:
-    with file:
-        yield from decompressed(iter(lambda: file.read(BLOCK), b""), kind)

@@ -48,6 +48,7 @@ class File:
     _bytes: builtins.bytes | None = None
     _text: str | None = None
     _reads = 0  # flags of `deps.reads`
+    _task_reads: set[int] | None = None
     _digest: builtins.bytes | None = None  # of what the flags CONTENT and BYTES say was read
     _zeros = 0  # the zero bytes at its start that were left out of its text
     _verified = False  # whether `finish` has nothing to do
@@ -64,6 +65,8 @@ class File:
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         self._reads |= _ITSELF
+        if self._task_reads is not None:
+            self._task_reads.add(_ITSELF)
         return None, {name: getattr(self, name) for name in _PICKLED}
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
@@ -154,9 +157,6 @@ class File:
         if is_url(self._location):
             return current(self._location)
         return Input(self._name, self._location, stamps.from_status(os.stat(self._location)))
-
-    def _listed(self) -> Stamp:
-        return self._input.stamp
 
     def _local(self) -> str:
         """Return `path` as a string, spelled as it was given."""
@@ -262,13 +262,14 @@ class _RecordedFile(Window):
         return data
 
 
-def listed_file(name: str, location: str, encoding: str | None, stamp: Stamp) -> File:
+def listed_file(name: str, location: str, encoding: str | None, stamp: Stamp, task_reads: set[int] | None = None) -> File:
     """Make the `File` of one stamped input."""
     file = object.__new__(File)
     file._name = name
     file._location = location
     file._encoding = encoding
-    file._stamp = stamp if len(stamp) == 6 else (*stamp[:3], 0, 0, stamp[3])
+    file._stamp = stamp
+    file._task_reads = task_reads
     return file
 
 
@@ -278,19 +279,23 @@ def listed_files(
     packed_stamps: bytes,
     encoding: str | None,
     sources: Sources | None = None,
+    task_reads: set[int] | None = None,
 ) -> Iterator[File]:
-    """Yield the `File` of each stamped input, while the next small remote ones are being downloaded."""
+    """Yield the `File` of each stamped input, while the next small remote ones are being downloaded.
+
+    Pickling one of them adds its flags to `task_reads`, because that can happen after its call has ended.
+    """
     each_stamp = PACKED.iter_unpack(packed_stamps)
     locations = names if locations is None else locations
     if max(memoryview(packed_stamps).cast("Q")[3::6], default=0) < TAR_MEMBER:
-        return map(listed_file, names, locations, repeat(encoding), each_stamp)
+        return map(listed_file, names, locations, repeat(encoding), each_stamp, repeat(task_reads))
     inputs = map(Input, names, locations, each_stamp, repeat(sources or Sources()))
-    return map(file_of, prefetched(inputs), repeat(encoding))
+    return map(file_of, prefetched(inputs), repeat(encoding), repeat(task_reads))
 
 
-def file_of(input: Input, encoding: str | None) -> File:
+def file_of(input: Input, encoding: str | None, task_reads: set[int] | None = None) -> File:
     """Make the `File` of an input."""
-    file = listed_file(input.name, input.location, encoding, input.stamp)
+    file = listed_file(input.name, input.location, encoding, input.stamp, task_reads)
     file._source_input = input
     return file
 

@@ -12,7 +12,6 @@ from contextlib import suppress
 
 from mrtree.blocks.kernel import compiled
 from mrtree.errors import CallError
-from mrtree.sources.folders import Filters, Walker  # noqa: F401 (for the previous core)
 from mrtree.sources.source import cause
 from mrtree.sources.stamps import CHANGED, PACKED, Stamp, Stamps, from_status, head_tail, matches, renew
 

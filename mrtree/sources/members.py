@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import calendar
 import io
 import stat
 import tarfile
@@ -22,7 +21,9 @@ Members = dict[str, Stamp | str]  # by path within the archive: its stamp, or wh
 
 # Anything may inflate to the first size. Past that, it may be at most this many times its compressed size.
 FREE_SIZE, MOST_RATIO = 256 << 20, 200
-PATH_BITS = 16  # the low bits of a stamp's hint hold the length of the member's path, and the rest its offset
+# The last number of a member's stamp is its place. The low bits hold the length of its path, which tells where
+# the archive's name ends, and the rest its offset in a tar.
+PATH_BITS = 16
 
 _RECORD, _LARGEST_RECORD = 10240, 1 << 20  # tar pads its end to a whole record
 _LARGEST_HEADER = 16 << 20
@@ -82,9 +83,8 @@ def zip_stamp(path: str, entry: zipfile.ZipInfo) -> Stamp | str:
         _check_inflation("it", entry.file_size, entry.compress_size)
     except CallError as error:
         return str(error)
-    year, month, *rest = entry.date_time
-    date = calendar.timegm((year, min(max(month, 1), 12), *rest))
-    return entry.file_size, date, 0, ZIP_MEMBER, entry.CRC, len(path)
+    # Its date is left out, since a zip that is made again often gives every member a new one.
+    return entry.file_size, 0, 0, ZIP_MEMBER, entry.CRC, len(path)
 
 
 def zip_blocks(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Iterator[bytes]:

@@ -4,10 +4,12 @@
 |---|---|---|---|---|---|---|
 | local file | size | mtime_ns | ctime_ns | device | inode | head-and-tail hash, or 0 |
 | remote object | size | 0 | hash of its ETag | `OBJECT` | more of that hash | 0 |
-| zip member | size | its date | 0 | `ZIP_MEMBER` | CRC-32 | 0 |
-| tar member | size | 0 | hash of its content | `TAR_MEMBER` | more of that hash | offset in the tar |
+| zip member | size | 0 | 0 | `ZIP_MEMBER` | CRC-32 | its place |
+| tar member | size | 0 | hash of its content | `TAR_MEMBER` | more of that hash | its place |
 
-The first five numbers are the identity, and may go into cache keys. The sixth only helps to read the input.
+The first five numbers are the identity, and may go into cache keys. The sixth only helps to read the input,
+so a stored one must not be used in a later run. A member's place is described in `members`.
+
 The ctime catches an edit whose mtime was put back. The head-and-tail hash tells a file that was appended to
 from one that was rewritten longer.
 """
@@ -22,13 +24,8 @@ from xxhash import xxh3_64_intdigest
 from mrtree.errors import CallError
 
 
-class _Packed(struct.Struct):
-    def pack(self, *numbers):  # type: ignore[no-untyped-def]
-        return super().pack(*(numbers if len(numbers) == 6 else (*numbers[:3], 0, 0, numbers[3])))
-
-
 Stamp = tuple[int, int, int, int, int, int]
-PACKED: struct.Struct = _Packed("<qqqQQQ")
+PACKED = struct.Struct("<qqqQQQ")
 CHANGED = "changed during the run"
 
 # These take the place of the device number. No real device has one of them.
@@ -114,19 +111,3 @@ def verify_path(location: str, stamp: Stamp) -> None:
     if not matches(os.stat(location), stamp):
         with open(location, "rb", buffering=0) as file:
             renew(file.fileno(), stamp)
-
-
-# For the previous core, until it is replaced.
-edge = head_tail
-
-
-def without_edges(packed: bytes) -> bytes:
-    numbers = array("q", identities(packed))
-    del numbers[4::5]
-    del numbers[3::4]
-    return numbers.tobytes()
-
-
-def verify(fd: int, stamp: Stamp) -> None:
-    if renew(fd, stamp if len(stamp) == 6 else (*stamp[:3], 0, 0, stamp[3]))[0] != stamp[0]:
-        raise CallError(CHANGED)

@@ -9,10 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from mrtree.errors import CallError
-from mrtree.sources.compression import BLOCK, compression, decompress
 from mrtree.sources.local import LocalReader
 from mrtree.sources.source import Reader
-from mrtree.sources.stamps import CHANGED, Stamp, verify
 
 HEAD = 512  # this many first bytes are enough to recognise any compression or archive
 
@@ -127,28 +125,3 @@ def refuse_archive(head: bytes) -> None:
 def undecodable(encoding: str | None, where: str = "") -> str:
     """Return the message for bytes that are not text in the job's encoding."""
     return f"not {encoding or 'UTF-8'}{where}; pass --encoding"
-
-
-# For the previous core, until it is replaced.
-def span(fd: int, start: int, stop: int) -> Iterator[bytes]:
-    while start < stop:
-        if not (block := os.pread(fd, min(BLOCK, stop - start), start)):
-            raise CallError(CHANGED)
-        start += len(block)
-        yield block
-
-
-def content(name: str, location: str, stamp: Stamp) -> Iterator[bytes]:
-    """A whole input, decompressed. After its last block, raises if the file was rewritten meanwhile."""
-    with io.FileIO(location) as file:
-        fd = file.fileno()
-        try:
-            if kind := compression(name, location):
-                listed = span(fd, 0, stamp[0])
-                yield from decompress(io.BufferedReader(Joined(listed)), kind)
-            else:
-                yield from span(fd, 0, stamp[0])
-        except CallError:
-            verify(fd, stamp)  # an archive that is being replaced is not a damaged one
-            raise
-        verify(fd, stamp)

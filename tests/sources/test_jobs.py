@@ -87,7 +87,7 @@ def test_a_killed_job_resumes_and_writes_nothing_until_it_is_complete(bucket, s3
     options = "-j", 1, "--leaf-size", 1, "--name", "job", "-o", f"{bucket}/out.txt"
     process = mr.start("run", "job.py", f"{bucket}/in", *options)
     wait_for(lambda: "wait" in take_calls(mr))
-    wait_for(lambda: mr.status("job")["done"] == 2)
+    wait_for(lambda: mr.status("job")["inputs"]["done"] == 2)
     process.send_signal(signal.SIGKILL)
     process.wait()
     assert "out.txt" not in s3.objects(bucket)
@@ -147,8 +147,9 @@ def test_each_member_has_its_own_reuse_and_blame(mr, kind):
     assert mr.pairs(*command) == [("good", 1), ("now", 1), ("one", 1), ("two", 1)]
     assert take_calls(mr) == ["now good"]
     assert f"in/x.{kind}/d/c.txt" in mr("why", "job", "two").stdout
-    shell = "run", "--map", "echo {/} $(cat {}) $(cat)", f"in/x.{kind}", "--members", "--include", "c.*"
-    assert mr(*shell).stdout == "c.txt two two\n"
+    shell = "run", "--map", "echo {/} $(cat {})", f"in/x.{kind}", "--members", "--include", "c.*"
+    assert mr(*shell).stdout == "c.txt two\n"
+    assert mr("run", "--map", "cat", *shell[3:]).stdout == "two"
     assert not list(mr.state.rglob("c.txt"))
 
 
