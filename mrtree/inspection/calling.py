@@ -1,4 +1,4 @@
-"""Calling a job's functions in this process, one call at a time, as a worker would call them."""
+"""Calls a job's functions in this process, one call at a time, as a worker would call them."""
 
 from __future__ import annotations
 
@@ -30,8 +30,10 @@ Pair = tuple[Any, Any]
 
 
 class Caller:
-    def __init__(self, session: WorkerState) -> None:
-        self._session, self.blocks = session, session.link
+    """Reads a job's items and calls its mappers. Get one from `calling`."""
+
+    def __init__(self, state: WorkerState) -> None:
+        self._state, self.blocks = state, state.link
         self._functions: dict[int, Callable[[Any], Any]] = {}
         self._next_turn = 0.0
 
@@ -44,11 +46,11 @@ class Caller:
         look_up: CallLookUp | None = None,
     ) -> Iterator[tuple[CallContext, Any]]:
         """Yield an item's calls. With `look_up`, one that is stored has a `CachedCall` for its argument."""
-        about = self._session.plan.stages[stage]
+        about = self._state.plan.stages[stage]
         task = StageTask(0, Map(0, 0, 0, 0), stage, None, versions=versions, look_up=look_up)
-        call = CallContext(self._session, task, items)
-        for section in item_slices(items, item * ITEM, (item + 1) * ITEM, about, self._session):
-            opened = section.open()
+        call = CallContext(self._state, task, items)
+        for item_slice in item_slices(items, item * ITEM, (item + 1) * ITEM, about, self._state):
+            opened = item_slice.open()
             call.delimiter = opened.delimiter
             for batch in opened.batches:
                 calls: Any = zip(batch.offsets, batch.arguments, strict=False)
@@ -57,18 +59,18 @@ class Caller:
                 elif about.batch:
                     calls = ((offset, [argument]) for offset, argument in calls)
                 elif look_up:
-                    calls = CallCache(call, about, {}).with_cached_calls(section.base, calls, call)
+                    calls = CallCache(call, about, {}).with_cached_calls(item_slice.base, calls, call)
                 for offset, argument in calls:
-                    yield call.at(section.base + offset, 1, opened.delimiter), argument
+                    yield call.at(item_slice.base + offset, 1, opened.delimiter), argument
 
     def items(self, job: Prepared, database: Database) -> Iterator[ListedItems]:
         """Yield the items of each leaf of a job's inputs."""
-        scan = Scan(job, database, self._session, lists_in_worker=False)
+        scan = Scan(job, database, self._state, lists_in_worker=False)
         while scan.lists_here:
             scan.list_next_page()
         scan.probe_here(everything=True)
         for leaf in scan.leaves():
-            yield ListedItems.load(self.blocks.get(leaf.data.items), stdin=self._session.config.stdin)
+            yield ListedItems.load(self.blocks.get(leaf.data.items), stdin=self._state.config.stdin)
 
     def pairs(
         self,
@@ -77,22 +79,22 @@ class Caller:
         argument: Any,
         see: Callable[[Any], None] | None = None,
     ) -> list[Pair]:
-        """What a call gives, checked. `see` gets each pair the moment that the function lets go of it."""
+        """Make a call and return its checked pairs. `see` gets each pair as soon as it is yielded."""
         if type(argument) is CachedCall:
             found = argument.outcome.pairs
         else:
-            with context.entered(call or CallContext(self._session)):
+            with context.entered(call or CallContext(self._state)):
                 function = self._function(stage)
-                self._wait_turn(self._session.plan.stages[stage].policy.rate)
+                self._wait_turn(self._state.plan.stages[stage].policy.rate)
                 found = list(chunks(self._watched(function(argument), see), self.blocks))
         return [pair for chunk in found for pair in zip(chunk.keys, chunk.values, strict=True)]
 
     def _function(self, stage: int) -> Callable[[Any], Any]:
         if stage not in self._functions:
-            about, shared = self._session.plan.stages[stage], None
+            about, shared = self._state.plan.stages[stage], None
             if about.shared:
-                self._session.share(stage, shared := f"{self._session.scratch}/shared-{stage}")
-            self._functions[stage] = self._session.prepare(about, shared)
+                self._state.share(stage, shared := f"{self._state.scratch}/shared-{stage}")
+            self._functions[stage] = self._state.prepare(about, shared)
         return self._functions[stage]
 
     def _wait_turn(self, rate: float | None) -> None:
@@ -110,15 +112,15 @@ class Caller:
             return [seen(pair) async for pair in result] if inspect.isasyncgen(result) else await result
 
         if inspect.isasyncgen(result):
-            return self._session.wait_for(awaited())
+            return self._state.wait_for(awaited())
         if inspect.isawaitable(result):
-            result = self._session.wait_for(awaited())
+            result = self._state.wait_for(awaited())
         return map(seen, result) if see and isinstance(result, Iterator) else result
 
 
 @contextmanager
 def calling(job: Prepared, database: Database, scratch: str, stdin: str | None = None) -> Iterator[Caller]:
-    """Not for shell and model jobs, whose calls need a coordinator. `database` is never committed."""
+    """Yield a `Caller` that never commits `database`. Shell and model jobs need a coordinator instead."""
 
     def send(message: Message) -> None:
         if isinstance(message, Put):
@@ -128,10 +130,10 @@ def calling(job: Prepared, database: Database, scratch: str, stdin: str | None =
     config = WorkerConfig(
         loaded.spec, job.options, loaded.sources, os.getcwd(), sys.path, None, "", "", stdin=stdin
     )
-    session = WorkerState(
+    state = WorkerState(
         loaded.plan, config, Link(send, Cursor(), database.get_all, complete=True), 1, scratch
     )
     try:
-        yield Caller(session)
+        yield Caller(state)
     finally:
-        session.close()
+        state.close()

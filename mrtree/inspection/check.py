@@ -1,4 +1,4 @@
-"""`mrtree check`: on a sample, whether a job's answer can depend on its tree, or on the run."""
+"""Answers `mrtree check`: tests on a sample whether a job's result can depend on its tree, or on the run."""
 
 from __future__ import annotations
 
@@ -32,16 +32,20 @@ from mrtree.worker.errors import explain
 
 _INPUTS, _CALLS, _PAIRS, _SECONDS = 50, 2000, 200_000, 15  # the sample ends at whichever comes first
 _KEYS, _VALUES = 100, 48
-_UNCHANGING = (int, float, complex, bool, str, bytes, type(None))
+_IMMUTABLE = (int, float, complex, bool, str, bytes, type(None))
 
 
 class Unrepeatable(NamedTuple):
+    """A finding: two calls with the same argument gave different pairs."""
+
     place: str
     first: Pair | None
     second: Pair | None
 
 
 class ChangedLater(NamedTuple):
+    """A finding: the mapper changed a value after yielding it."""
+
     place: str
     key: Any
     given: Any
@@ -49,17 +53,23 @@ class ChangedLater(NamedTuple):
 
 
 class SharedAndChanged(NamedTuple):
+    """A finding: one object is the value of several pairs, and combining changes it."""
+
     key: Any
     value: Any
 
 
 class NotAssociative(NamedTuple):
+    """A finding: a key's result depends on how its values are grouped."""
+
     key: Any
     difference: Difference
     is_combiner: bool
 
 
 class Raises(NamedTuple):
+    """A call or a reduce that raised an exception."""
+
     place: str
     error: str
 
@@ -69,7 +79,7 @@ Finding = Unrepeatable | ChangedLater | SharedAndChanged | NotAssociative | Rais
 
 @dataclass
 class Checked:
-    """Of one stage that maps."""
+    """What was tried and found in one job of a chain."""
 
     number: int
     reducer: str | None
@@ -87,6 +97,7 @@ class _Sampled(NamedTuple):
 
 
 def check(spec: JobSpec, inputs: Sequence[str], options: Options) -> list[Checked]:
+    """Check each job of a chain in turn, until one has a finding."""
     loaded = prepare.load_job(spec, options)
     stages = loaded.plan.stages
     if loaded.plan.shape == "raw" or (loaded.plan.uses_model and stages[0].map_version):
@@ -134,16 +145,17 @@ def _first_calls(caller: Caller, leaves: list[ListedItems]) -> Iterator[_Sampled
 
 
 class _Checker:
+    """Checks one stage, with the reducer stage that follows it, if any."""
+
     def __init__(self, caller: Caller, index: int, stage: Stage, after: Stage | None, number: int) -> None:
         self._caller, self._index, self._stage = caller, index, stage
         self._after = after if after and not after.costly else None
         self.checked = Checked(number, repr(stage.reducer) if stage.reducer else None)
-        self._handed: list[
-            tuple[str, Any, Any, bytes]
-        ] = []  # place, key, a value that can change, its pickle
+        # For each mutable value: where it came from, its key, itself, and its pickle when it was yielded.
+        self._yielded: list[tuple[str, Any, Any, bytes]] = []
 
     def run(self, sample: Iterator[_Sampled | Raises]) -> Iterator[Pair]:
-        """Returns the stage's rows."""
+        """Check the sample, and return the stage's rows for the next stage."""
         pairs, groups, fold = self._map(sample), defaultdict(list), self._stage.fold
         self._find_changed_values()
         if not fold or self.checked.findings:
@@ -152,7 +164,7 @@ class _Checker:
             groups[key].append(value)
         self.checked.keys = len(groups)
         if fold.runs_user_code:
-            self._shape(groups)
+            self._try_trees(groups)
         return self._rows(groups)
 
     def _map(self, sample: Iterator[_Sampled | Raises]) -> list[Pair]:
@@ -175,8 +187,8 @@ class _Checker:
 
         def see(pair: Any) -> None:
             with suppress(Exception):  # the call's own check will say what is wrong with it
-                if type(pair[1]) not in _UNCHANGING:
-                    self._handed.append((it.place, pair[0], pair[1], pickle.dumps(pair[1])))
+                if type(pair[1]) not in _IMMUTABLE:
+                    self._yielded.append((it.place, pair[0], pair[1], pickle.dumps(pair[1])))
                     seen.add(id(pair[1]))
 
         try:
@@ -197,13 +209,13 @@ class _Checker:
         return first
 
     def _find_changed_values(self) -> None:
-        for place, key, value, given in self._handed:
+        for place, key, value, given in self._yielded:
             if pickle.dumps(value) != given and not same(pickle.loads(given), value):
                 # This explains a second call that differs, too.
                 self.checked.findings = [ChangedLater(place, key, pickle.loads(given), value)]
                 return
 
-    def _shape(self, groups: dict[Any, list[Any]]) -> None:
+    def _try_trees(self, groups: dict[Any, list[Any]]) -> None:
         checked, fold = self.checked, self._stage.fold
         assert fold
         cases = sorted(groups.items(), key=lambda group: -len(group[1]))[:_KEYS]
@@ -211,7 +223,7 @@ class _Checker:
             cases.append((cases[0][0], [value for _, values in cases for value in values]))
         owners: defaultdict[int, int] = defaultdict(int)
         for value in chain.from_iterable(groups.values()):
-            owners[id(value)] += type(value) not in _UNCHANGING
+            owners[id(value)] += type(value) not in _IMMUTABLE
         checked.trees = 0
         for key, every in cases:
             shaper, values = Shaper(fold, key, self._finish), every[:: -(-len(every) // _VALUES)]

@@ -1,4 +1,4 @@
-"""A stored job's program, as its files are now. The store holds no code, and the files may have changed."""
+"""Loads a stored job's code from its files, and says whether they changed. The store holds no code."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mrtree.worker.errors import explain
 
 @dataclass(frozen=True)
 class Unshown:
-    """Stands for a value that cannot be had."""
+    """A placeholder for a value that could not be computed, with the reason."""
 
     why: str
 
@@ -34,14 +34,14 @@ class _Current:
 
 
 class Reloaded:
-    """Nothing is loaded until it is needed. Then the job's working folder is entered."""
+    """A stored job's code. It is loaded on first use, which also enters the job's working folder."""
 
     def __init__(self, stored: StoredJob) -> None:
         self._stored, self._record = stored, stored.record
         self.saved_versions = saved_versions(stored.record)
 
     def allow_its_classes(self) -> None:
-        """A stored value may be of a class that the job file defines."""
+        """Let the job file be imported, since a stored value may be of a class that it defines."""
         with suppress(OSError):
             self._record.spec.allow_its_classes()
 
@@ -63,7 +63,7 @@ class Reloaded:
         return None if isinstance(now := self._current, str) else now.versions.format_1[stage]
 
     def job(self, stage: int, part: str) -> Prepared | str:
-        """The job, if that `part` ("map" or "reduce") of a stage's code is still what ran. Or why not."""
+        """Return the job if that `part` ("map" or "reduce") of a stage is unchanged, or else the reason."""
         if isinstance(now := self._current, str):
             return now
         if now.versions.is_unchanged(stage, part):
@@ -76,7 +76,7 @@ class Reloaded:
 
 
 def presented(fold: Fold | None, key: Any, state: Any) -> Any:
-    """What the key's result would be if the shard were the whole job. With no fold, the state as it is."""
+    """Return the result that a key's state stands for. With no fold, return the state as it is."""
     if type(state) is Broken:
         return Unshown("failed")
     try:

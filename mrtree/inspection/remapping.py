@@ -1,10 +1,10 @@
-"""What each input of a leaf gave for one key. The store has only their sum, so they are mapped again."""
+"""Finds what each input of a leaf contributed, by mapping it again: the store has only the leaf's total."""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,19 +27,21 @@ from mrtree.worker.call_cache import CachedCall
 from mrtree.worker.errors import explain
 from mrtree.worker.messages import CallLookUp
 
+Wanted = Callable[[Any, Any], bool]  # whether a key and its value are what is asked about
+
 
 @dataclass
 class Contribution:
-    """What one input, or one row of the stage before, gave."""
+    """The values that one input, or one row of the stage before, gave."""
 
     name: str
     values: list[Any] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
-    trouble: str | None = None
+    error: str | None = None
 
 
 class Remapper:
-    """`refusal` says why it cannot be used, if so."""
+    """Maps a stored stage's leaves again, in this process."""
 
     def __init__(
         self, job: StoredJob, started: list[StoredTree], stage: int, code: Reloaded, stack: ExitStack
@@ -47,7 +49,7 @@ class Remapper:
         self._job, self._started, self._stage, self._stack = job, started, stage, stack
         self._versions = tuple(it.map for it in code.saved_versions[stage])
         self._code = code
-        self.calls = 0  # that were made, not recalled
+        self.calls = 0  # that were made again, and not found in the call cache
 
     @cached_property
     def _prepared(self) -> Prepared | str:
@@ -57,6 +59,7 @@ class Remapper:
 
     @property
     def refusal(self) -> str | None:
+        """Why the inputs cannot be mapped again, if they cannot."""
         return self._prepared if isinstance(self._prepared, str) else None
 
     @cached_property
@@ -81,7 +84,7 @@ class Remapper:
         return StoredItems.of([("", run_of(job, before, it) or ()) for it in before.root.leaves()], single)
 
     def _items_of(self, leaf: Shard) -> Iterator[tuple[str, Items, int | None]]:
-        """Yield the name of each of a leaf's items, with its number among some items unless it has changed."""
+        """Yield each of a leaf's items: its name, the items it is among, and its number unless it changed."""
         if self._stage:
             yield from (("", self._rows_before, item) for item in range(leaf.start, leaf.stop))
             return
@@ -96,7 +99,7 @@ class Remapper:
             yield items.input(item), items, None if _has_changed(items, item) else item
 
     def _format_1_items(self, leaf: Shard) -> Iterator[tuple[str, Items, int | None]]:
-        """Format 1 did not store a leaf's items, so its inputs are probed again."""
+        """Yield a leaf's items by probing its inputs again, since format 1 did not store them."""
         record, database, prepared = self._job.record, self._job.database, self._prepared
         assert not isinstance(prepared, str)
         names = records.read_format_1_items(database, bytes.fromhex(record.marks or ""))
@@ -111,41 +114,43 @@ class Remapper:
                     yield name, items, None if changed else item
                 position += 1
 
-    @cached_property
-    def _failed(self) -> set[tuple[Any, ...]]:
-        """These are not called: one may take this process down."""
-        return {(it.input, it.line, it.key) for it in self._job.failures()}
-
-    def gifts(self, leaf: Shard, key: Any) -> list[Contribution]:
+    def contributions(self, leaf: Shard, wanted: Wanted) -> list[Contribution]:
+        """Return the wanted values of each of a leaf's inputs that gave any."""
+        # What failed is not called again, since it could crash this process.
+        path = self._started[self._stage].name(leaf)
+        failed = {(it.input, it.line, it.key) for it in self._job.iter_failures() if it.shard == path}
         found: dict[str, Contribution] = {}
         with prepare.muted():
             for name, items, item in self._items_of(leaf):
-                for gift in self._of_item(name, items, item, key):
-                    whole = found.setdefault(gift.name, replace(gift, values=[], lines=[]))
-                    whole.values += gift.values
-                    whole.lines += gift.lines
-                    whole.trouble = whole.trouble or gift.trouble
+                for part in self._of_item(name, items, item, wanted, failed):
+                    whole = found.setdefault(part.name, replace(part, values=[], lines=[]))
+                    whole.values += part.values
+                    whole.lines += part.lines
+                    whole.error = whole.error or part.error
         return list(found.values())
 
-    def _of_item(self, name: str, items: Items, item: int | None, key: Any) -> Iterator[Contribution]:
-        if (name, None, None) in self._failed:
+    def _of_item(
+        self, name: str, items: Items, item: int | None, wanted: Wanted, failed: set[tuple[Any, ...]]
+    ) -> Iterator[Contribution]:
+        if (name, None, None) in failed:
             return
         if item is None:
-            yield Contribution(name, trouble="changed after the run")
+            yield Contribution(name, error="changed after the run")
             return
         caller = self._caller
         try:
             for call, argument in caller.arguments(self._stage, items, item, self._versions, self._look_up):
-                if self._failed and tuple(items.place(call.position(), caller.blocks)) in self._failed:
+                if failed and tuple(items.place(call.position(), caller.blocks)) in failed:
                     continue
                 self.calls += type(argument) is not CachedCall
-                if values := [value for it, value in caller.pairs(self._stage, call, argument) if it == key]:
+                pairs = caller.pairs(self._stage, call, argument)
+                if values := [value for key, value in pairs if wanted(key, value)]:
                     input, line, upstream = items.place(call.position(), caller.blocks)
                     yield Contribution(input or f"key {upstream}", values, [line] if line else [])
         except MrtreeError:
             raise
         except Exception as error:
-            yield Contribution(name or "a row", trouble=f"fails now: {explain(error, detailed=False).error}")
+            yield Contribution(name or "a row", error=f"fails now: {explain(error, detailed=False).error}")
 
 
 def _has_changed(items: ListedItems, item: int) -> bool:

@@ -20,7 +20,7 @@ from mrtree.store.records import ShardRecord, StageRecord
 
 @dataclass(frozen=True)
 class StoredTree:
-    """A stage that has started."""
+    """The tree of a stage that has started, with the record of each shard."""
 
     index: int
     stage: StageRecord
@@ -32,12 +32,13 @@ class StoredTree:
 
 
 def trees(job: StoredJob) -> list[StoredTree]:
+    """Return the tree of each stage that has one yet."""
     stages: defaultdict[int, dict[str, ShardRecord]] = defaultdict(dict)
     for record in job.shards():
         stopped = job.state != "running" and record.state in ("mapping", "reducing")
         stages[record.stage][record.path] = replace(record, state="waiting") if stopped else record
     found = []
-    with suppress(LookupError):  # a new run may be replacing the records
+    with suppress(LookupError):  # a stage's records may not all be committed yet
         for index, stage in enumerate(job.record.stages):
             if stage.depth:
                 found.append(StoredTree(index, stage, _shard("/", stages[index]), stages[index]))
@@ -51,14 +52,14 @@ def _shard(path: str, records: dict[str, ShardRecord]) -> Shard:
 
 
 def find_shard(job: StoredJob, started: list[StoredTree], name: str) -> tuple[StoredTree, Shard]:
-    """`name` is as `events.shard_path` spells it."""
+    """Return the shard that a user names, such as `/3/12` or `2:/3`, and its tree."""
     if not (match := re.fullmatch(r"(?:([1-9]\d{0,8}):)?(/|(?:/\d{1,9})+/?)", name, re.ASCII)):
         raise UsageError(f"a shard is named by its path, such as /, /3/12 or 2:/3, not {name!r}")
     id, stage = job.record.id, int(match[1] or 1)
     if stage > len(job.record.stages):
         raise UsageError(f"{id} has no stage {stage}; its last is {len(job.record.stages)}")
     if stage > len(started):
-        raise UsageError(f"stage {stage} of {id} has not started, so it has no shards")
+        raise UsageError(f"stage {stage} of {id} has no tree yet, so it has no shards")
     tree = started[stage - 1]
     shard = tree.root
     for index in map(int, filter(None, match[2].split("/"))):
@@ -70,7 +71,7 @@ def find_shard(job: StoredJob, started: list[StoredTree], name: str) -> tuple[St
 
 
 def run_of(job: StoredJob, tree: StoredTree, shard: Shard) -> Run | None:
-    """The shard's partial, if it has one yet."""
+    """Return the blocks of a shard's partial, or None if it has none yet."""
     fingerprint = tree.records[shard.path].fingerprint
     return job.run(fingerprint) if fingerprint else None
 
@@ -80,12 +81,12 @@ def keys_of(job: StoredJob, run: Run) -> Iterator[Any]:
 
 
 def rows_of(job: StoredJob, run: Run) -> Iterator[tuple[Any, Any]]:
-    """A long list of values stays in the store until it is iterated."""
+    """Yield a run's rows. A long list of values stays in the store until it is iterated."""
     return (row for ref in run for row in zip(*_decoded(job, job.blocks.get(ref.id)), strict=True))
 
 
 def values_of(job: StoredJob, run: Run, key: Any, keyed: bool) -> list[Any]:
-    """One at most if the run is `keyed`, and so sorted."""
+    """Return a key's values in a run. A `keyed` run is sorted, and has at most one."""
     found = []
     for ref in run:
         if keyed and not rank(ref.first) <= rank(key) <= rank(ref.last):

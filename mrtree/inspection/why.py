@@ -6,18 +6,20 @@ import ast
 import difflib
 import json
 import warnings
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from mrtree.blocks.folds import Fold
 from mrtree.errors import MrtreeError
 from mrtree.inspection.partials import Partials
 from mrtree.inspection.ranking import weight
 from mrtree.inspection.reloading import Reloaded, Unshown
-from mrtree.inspection.remapping import Contribution, Remapper
-from mrtree.inspection.stored import StoredTree, keys_of, run_of, trees
+from mrtree.inspection.remapping import Contribution, Remapper, Wanted
+from mrtree.inspection.stored import StoredTree, keys_of, rows_of, run_of, trees
 from mrtree.plan.tree import Shard
 from mrtree.store.jobs import StoredJob
 from mrtree.text import count, shared_folder, span
@@ -48,6 +50,7 @@ class Account:
     result: list[Any] | None  # what a reducer made of the root's value
     root: WhyNode
     remarks: list[str]
+    records: list[Any] = field(default_factory=list)  # the first that match, if the stage emits records
 
 
 def finished_stages(job: StoredJob) -> list[StoredTree]:
@@ -63,44 +66,87 @@ def accounts(job: StoredJob, text: str, everything: bool) -> Iterator[Account]:
     mapping = [tree for tree in started if tree.stage.name != "reduce"]
     found = False
     for tree in reversed(mapping):
+        if tree.stage.records:
+            if account := _of_records(job, started, tree, code, text, everything):
+                yield account
+                found = True
+            continue
         after = next((it for it in started[tree.index + 1 : tree.index + 2] if it not in mapping), None)
         for key in _matching(job, tree, text):
             with ExitStack() as stack:
                 remapper = Remapper(job, started, tree.index, code, stack)
-                walk = _Walk(tree, Partials(job, tree, code), code, remapper, key, everything)
+                walk = _KeyWalk(
+                    tree, remapper, everything, Partials(job, tree, code), code.fold(tree.index), key
+                )
                 root = walk.root()
             result = Partials(job, after, code).values(after.root, key) if after else None
             stage = f"stage {tree.index + 1}" if len(mapping) > 1 else None
             yield Account(key, stage, result or None, root, walk.remarks())
             found = True
+    if not found and job.record.options.get("map_output"):
+        raise MrtreeError(
+            f"{job.record.id} keeps no rows in its store: each input's are in its --map-output file"
+        )
+    if not found and started[-1].stage.records:
+        raise MrtreeError(
+            f"{job.record.id} has no record with {text!r}. Name one as FIELD=VALUE, such as id=7"
+        )
     if not found:
         close = _near(text, keys_of(job, run_of(job, started[-1], started[-1].root) or ()))
         advice = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
         raise MrtreeError(f"{job.record.id} has no key {text!r}.{advice}")
 
 
+def _of_records(
+    job: StoredJob, started: list[StoredTree], tree: StoredTree, code: Reloaded, text: str, everything: bool
+) -> Account | None:
+    """Return where the records came from that have `text`, which is FIELD=VALUE, if there are any."""
+    name, _, value = text.partition("=")
+    literals = _literals(value)
+
+    def wanted(key: Any, record: Any) -> bool:
+        if name not in record:
+            return False
+        return str(record[name]) == value or any((record[name] == it) is True for it in literals)
+
+    def matching(shard: Shard) -> Iterator[Any]:
+        return (row[1] for row in rows_of(job, run_of(job, tree, shard) or ()) if wanted(*row))
+
+    code.allow_its_classes()
+    if not (first := list(islice(matching(tree.root), _SHOWN))):
+        return None
+    with ExitStack() as stack:
+        walk = _RecordWalk(
+            tree, Remapper(job, started, tree.index, code, stack), everything, wanted, matching
+        )
+        root = walk.root()
+    stage = f"stage {tree.index + 1}" if len(started) > 1 else None
+    return Account(text, stage, None, root, walk.remarks(), first)
+
+
 def _matching(job: StoredJob, tree: StoredTree, text: str) -> list[Any]:
     return _meant(text, keys_of(job, run_of(job, tree, tree.root) or ()))
 
 
-class _Walk:
-    """Follows one key down the tree of one stage."""
+class _Walk(ABC):
+    """Follows a question down the tree of one stage, to its inputs."""
 
     def __init__(
-        self,
-        tree: StoredTree,
-        partials: Partials,
-        code: Reloaded,
-        remapper: Remapper,
-        key: Any,
-        everything: bool,
+        self, tree: StoredTree, remapper: Remapper, everything: bool, wanted: Wanted, form: str
     ) -> None:
-        self._tree, self._partials, self._remapper = tree, partials, remapper
-        self._key, self._everything = key, everything
-        self._fold = code.fold(tree.index)
+        self._tree, self._remapper, self._everything = tree, remapper, everything
+        self._wanted, self._form = wanted, form
         ends = tree.records["/"].first, tree.records["/"].last
         self._folder = shared_folder(*ends)  # it is left out of ranges
         self._refused = self._cut = False
+
+    @abstractmethod
+    def _of_shard(self, shard: Shard) -> list[Any]:
+        """Return a shard's part of the answer: one value, several, or none."""
+
+    @abstractmethod
+    def _of_input(self, values: list[Any]) -> Any:
+        """Return an input's part of the answer, from the wanted values that it gave."""
 
     def root(self) -> WhyNode:
         root = self._part(self._tree.root)
@@ -121,7 +167,7 @@ class _Walk:
         return remarks + ["This follows the largest parts. To see every one, pass --all."] * self._cut
 
     def _part(self, shard: Shard) -> WhyNode | None:
-        if not (values := self._partials.values(shard, self._key)):
+        if not (values := self._of_shard(shard)):
             return None
         record = self._tree.records[shard.path]
         ends = span(record.first.removeprefix(self._folder), record.last.removeprefix(self._folder))
@@ -136,28 +182,71 @@ class _Walk:
                 self._open(*below[it.name], 1)
             self._cut |= not self._everything and len(below) > opened
         elif not self._remapper.refusal:
-            gifts = self._remapper.gifts(shard, self._key)
-            self._fill(part, list(map(self._given, gifts)), "key" if self._tree.index else "input")
+            given = self._remapper.contributions(shard, self._wanted)
+            self._fill(part, list(map(self._input_node, given)), "key" if self._tree.index else "input")
         else:
             self._refused |= shard.items > 1
 
     def _fill(self, part: WhyNode, parts: list[WhyNode], noun: str) -> None:
-        parts.sort(key=lambda it: weight(it.value, self._fold.form if self._fold else ""))
+        parts.sort(key=lambda it: weight(it.value, self._form))
         part.parts = parts if self._everything else parts[:_SHOWN]
         if rest := len(parts) - len(part.parts):
             part.more, self._cut = f"and {count(rest, f'more {noun}')}", True
 
-    def _given(self, gift: Contribution) -> WhyNode:
-        if gift.trouble:
-            return WhyNode(gift.name, Unshown(gift.trouble))
-        lines = ", ".join(map(str, gift.lines[:_SHOWN])) + ", …" * (len(gift.lines) > _SHOWN)
-        note = f"line{'s' * (len(gift.lines) > 1)} {lines}" if lines else ""
+    def _input_node(self, given: Contribution) -> WhyNode:
+        if given.error:
+            return WhyNode(given.name, Unshown(given.error))
+        lines = ", ".join(map(str, given.lines[:_SHOWN])) + ", …" * (len(given.lines) > _SHOWN)
+        note = f"line{'s' * (len(given.lines) > 1)} {lines}" if lines else ""
+        return WhyNode(given.name, self._of_input(given.values), note)
+
+
+class _KeyWalk(_Walk):
+    """Follows one key, showing its value in each shard and input."""
+
+    def __init__(
+        self,
+        tree: StoredTree,
+        remapper: Remapper,
+        everything: bool,
+        partials: Partials,
+        fold: Fold | None,
+        key: Any,
+    ) -> None:
+        super().__init__(tree, remapper, everything, lambda it, _: it == key, fold.form if fold else "")
+        self._partials, self._fold, self._key = partials, fold, key
+
+    def _of_shard(self, shard: Shard) -> list[Any]:
+        return self._partials.values(shard, self._key)
+
+    def _of_input(self, values: list[Any]) -> Any:
         if not self._fold:
-            return WhyNode(gift.name, gift.values[0] if len(gift.values) == 1 else gift.values, note)
+            return values[0] if len(values) == 1 else values
         try:
-            return WhyNode(gift.name, self._fold.apply(self._key, gift.values), note)
+            return self._fold.apply(self._key, values)
         except Exception as error:
-            return WhyNode(gift.name, Unshown(explain(error, detailed=False).error), note)
+            return Unshown(explain(error, detailed=False).error)
+
+
+class _RecordWalk(_Walk):
+    """Follows the records that match, showing how many each shard and input gave."""
+
+    def __init__(
+        self,
+        tree: StoredTree,
+        remapper: Remapper,
+        everything: bool,
+        wanted: Wanted,
+        matching: Callable[[Shard], Iterator[Any]],
+    ) -> None:
+        super().__init__(tree, remapper, everything, wanted, "")
+        self._matching = matching
+
+    def _of_shard(self, shard: Shard) -> list[Any]:
+        return [found] if (found := sum(1 for _ in self._matching(shard))) else []
+
+    def _of_input(self, values: list[Any]) -> Any:
+        return len(values)
 
 
 def _meant(text: str, keys: Iterable[Any]) -> list[Any]:

@@ -56,9 +56,6 @@ def fail_fast(calls: int, first: Failure) -> str:
     )
 
 
-hopeless = fail_fast
-
-
 def one_chunk_hint(seconds: float) -> str:
     """Return the advice for a job with `each="chunk"` whose slow mapper left workers idle."""
     return (

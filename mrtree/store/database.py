@@ -28,7 +28,7 @@ FORMAT = 2
 _HEAD = struct.Struct("<QI")  # the checksum; how many addresses follow, and the flag below
 _IN_PACK = 1 << 31
 _ENTRY_OVERHEAD = 64
-_PAGE_ENTRIES = 256
+_PAGE_BYTES = 1 << 19
 _DELETES_HELD = 50_000
 
 
@@ -134,10 +134,21 @@ class Database:
     def items(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
         """Yield the committed keys that begin with `prefix` and their payloads, holding few at a time."""
         start = prefix
-        while keys := self.keys(prefix, _PAGE_ENTRIES, start=start):
-            found = zip(keys, self.get_all(keys), strict=True)
-            yield from ((key, payload) for key, payload in found if payload is not None)
-            start = keys[-1] + b"\0"
+        while page := self._page(prefix, start):
+            yield from page
+            start = page[-1][0] + b"\0"
+
+    def _page(self, prefix: bytes, start: bytes) -> list[tuple[bytes, bytes]]:
+        page, size = [], 0
+        with self._reading() as transaction:
+            cursor = transaction.cursor()
+            for found, stored in cursor.iternext() if cursor.set_range(start) else ():
+                if size > _PAGE_BYTES or not (key := bytes(found)).startswith(prefix):
+                    break
+                if (frame := self._pending.get(key, stored)) is not None:
+                    page.append((key, self._payload(key, frame)))
+                    size += len(page[-1][1]) + _ENTRY_OVERHEAD
+        return page
 
     def values(self, prefix: bytes) -> list[bytes]:
         return [payload for _, payload in self.items(prefix)]

@@ -26,11 +26,8 @@ _SMALL_PACK = 1 << 20
 _MOST_SMALL_PACKS = 64
 
 
-def begin(
-    database: Database, inputs: int | list[str], manifest: bytes, exists: Callable[[str], bool]
-) -> None:
+def begin(database: Database, inputs: int, manifest: bytes, exists: Callable[[str], bool]) -> None:
     """Record a run's manifest, of so many `inputs`, as the widest, unless a wider one is still in use."""
-    inputs = inputs if isinstance(inputs, int) else len(inputs)
     data = database.get(_WIDEST)
     widest = json.loads(data) if data else None
     if widest and inputs < widest["inputs"]:
@@ -98,9 +95,6 @@ def collect(database: Database, manifest: bytes, needs: list[bytes], generation:
         database.delete(key for key in database.keys(addresses.NOTE) if not key.startswith(current))
         database.commit()
         collect_packs(database, most_dead=0.5, budget=_REPACK_BYTES + database.packed_bytes)
-
-
-sweep = collect
 
 
 def _reachable(database: Database, tops: Iterable[bytes]) -> set[bytes]:

@@ -104,10 +104,7 @@ class StoredJob:
         try:
             if (record := records.read_job(self.database)) is None:
                 raise NeverRun(f"{folder.name} has had no full run yet. Start one with: mrtree run")
-            if not record.failures:  # format 1 did not record these counts
-                for failure in self.iter_failures():
-                    record.failures += 1
-                    record.tolerated += failure.tolerated
+            self._count_failures(record)
         except BaseException:
             self.close()
             raise
@@ -117,6 +114,18 @@ class StoredJob:
             self.state = "running"
         elif record.state == "running" and not held and not is_held(os.fspath(folder)):
             self.state = "interrupted"
+
+    def _count_failures(self, record: JobRecord) -> None:
+        """Add to a record's counts the failures that are stored but that it does not count."""
+        if record.format == 1:
+            for failure in self.iter_failures():
+                record.failures += 1
+                record.tolerated += failure.tolerated
+        elif record.state == "running":  # a stage's failures are counted when it ends
+            for stage in range(len(record.stages)):
+                root = self.database.get(records.numbered(records.SHARDS, stage, 0))
+                if not root or records.load(ShardRecord, root).state not in ("done", "failed"):
+                    record.failures += len(self.database.keys(records.FAILURES + stage.to_bytes(2)))
 
     def __enter__(self) -> Self:
         return self
@@ -139,9 +148,6 @@ class StoredJob:
         """Return the latest run's shards, stage by stage, parents first."""
         return [records.load(ShardRecord, data) for data in self.database.values(records.SHARDS)]
 
-    def failures(self) -> list[Failure]:
-        return [records.load(Failure, data) for data in self.database.values(records.FAILURES)]
-
     def iter_failures(self) -> Iterator[Failure]:
         """Yield the failures of the latest run, in order. There can be millions."""
         return records.read_failures(self.database)
@@ -149,15 +155,11 @@ class StoredJob:
     def tasks(self) -> list[TaskRecord]:
         return [records.load(TaskRecord, data) for data in self.database.values(records.TASKS)]
 
-    def names(self) -> Iterator[str]:
-        """Yield the names in the manifest."""
-        return records.read_manifest(self.database, bytes.fromhex(self.record.manifest))
-
     def log(self, shard: ShardRecord) -> str:
         """Return what a shard's calls printed."""
         return (self.database.get(shard.log) or b"").decode(errors="replace")
 
-    def recall(self, key: bytes) -> bytes | None:
+    def look_up(self, key: bytes) -> bytes | None:
         """Return an entry that a call kept with `context.keep`."""
         return self.database.get(addresses.note(self.record.generation, key))
 

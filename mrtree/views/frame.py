@@ -59,7 +59,7 @@ def final_frame(progress: Progress, end: RunEnded, width: int) -> list[Line]:
     lines = stage_lines(list(progress.stages.values()), width)
     summary = wording.summary(end, progress.listed)
     lines.append([(end.id, "bold"), (f" {end.state}", JOB_STYLES[end.state]), (f": {summary}", "")])
-    return lines + [[(remark, "")] for remark in wording.remarks(end, progress.counters)]
+    return lines + [[(remark, "")] for remark in wording.remarks(end, progress)]
 
 
 def stage_lines(stages: Sequence[StageProgress], width: int) -> list[Line]:
@@ -148,7 +148,7 @@ def _before_the_tree(progress: Progress, width: int, spinner: str) -> list[Line]
 
 
 def _counters(progress: Progress) -> list[Line]:
-    counters = wording.counters(progress.counters)
+    counters = wording.spent(progress)
     return [joined([(text, "")] for text in counters)] if counters else []
 
 

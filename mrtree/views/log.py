@@ -69,13 +69,13 @@ class PlainView:
                 return ["  further failures are only counted here; mrtree status lists them"]
             case events.RunEnded():
                 summary = f"{event.id} {event.state}: {wording.summary(event, progress.listed)}"
-                return [summary, *wording.remarks(event, progress.counters)]
+                return [summary, *wording.remarks(event, progress)]
         return []
 
     def _progress_line(self, elapsed: float, percent: str, parts: list[str]) -> str:
         self._next_line = elapsed + min(elapsed, _LONGEST_PAUSE)
         failed = [f"{self._progress.failures:,} failed"] if self._progress.failures else []
-        parts = [*parts, *failed, *wording.counters(self._progress.counters)]
+        parts = [*parts, *failed, *wording.spent(self._progress)]
         return f"{wording.clock(elapsed):>7} {percent:>4}  {', '.join(parts)}"
 
 
@@ -119,7 +119,7 @@ class JsonView:
         progress.apply(event, now)
         match event:
             case events.RunStarted():
-                emit(stream, "started", **asdict(event))
+                emit(stream, "started", id=event.id, stages=event.stages, workers=event.workers)
             case events.Listed():
                 emit(stream, "listed", **asdict(event))
             case events.StageStarted():

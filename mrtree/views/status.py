@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from mrtree import text
 from mrtree.errors import MrtreeError
@@ -78,7 +79,7 @@ def _details(job: StoredJob) -> dict[str, Any]:
         "tolerated": record.tolerated,
         "lost_lines": record.lost_lines,
         "lost_bytes": record.lost_bytes,
-        "hosts": sorted(set(record.hosts.values())),
+        "hosts": sorted(set(hosts(record).values())),
         "output_pending": record.output_pending,
         "held_up_by": record.held_up_by,
         "stages": [
@@ -104,6 +105,11 @@ def described(record: JobRecord) -> str:
         settings = (word for name, it in record.settings.items() for word in ("--set", f"{name}={it}"))
         words = [record.target, *settings]
     return shlex.join(words)
+
+
+def hosts(record: JobRecord) -> dict[int, str]:
+    """Return each remote worker's host by its number, from an address such as tcp://10.0.0.5:4711."""
+    return {int(number): urlsplit(address).hostname or address for number, address in record.hosts.items()}
 
 
 def elapsed(job: StoredJob) -> float:
@@ -183,10 +189,10 @@ def _head(job: StoredJob) -> list[Line]:
         *([f"depth {record.depth}"] if record.depth else []),
         text.duration(elapsed(job)),
     ]
-    hosts = len(set(record.hosts.values()))
+    machines = len(set(hosts(record).values()))
     where = [
         f"started {_ago(_timestamp(record.started))}",
-        text.count(record.workers, "worker") + f" on {text.count(hosts, 'host')}" * bool(hosts),
+        text.count(record.workers, "worker") + f" on {text.count(machines, 'host')}" * bool(machines),
         f"{text.size(jobs.size(job.folder))} stored",
     ]
     counters = (

@@ -9,7 +9,7 @@ from mrtree.inspection import why
 from mrtree.inspection.ranking import is_number
 from mrtree.inspection.stored import keys_of, run_of
 from mrtree.store.jobs import StoredJob
-from mrtree.text import printable
+from mrtree.text import count, printable
 from mrtree.views.lines import Line, crop, paragraph, table, tail
 from mrtree.views.values import shown, shown_key
 
@@ -28,7 +28,7 @@ def why_lines(job: StoredJob, key: str, everything: bool, width: int, trace: Mod
 def _model_chain(job: StoredJob, key: str, trace: ModelTrace) -> Iterator[str] | None:
     last = why.finished_stages(job)[-1]
     rows = ((it, None) for it in keys_of(job, run_of(job, last, last.root) or ()))
-    chain = trace(job.recall, key, rows)
+    chain = trace(job.look_up, key, rows)
     if not chain and job.record.shape != "pairs":
         raise MrtreeError(f"{job.record.id} has no row, and has read no document, that is called {key!r}")
     return chain
@@ -40,7 +40,11 @@ def _account(account: why.Account, width: int) -> list[Line]:
     head: Line = [(shown_key(account.key), "bold"), (f" in {account.stage}" if account.stage else "", "dim")]
     rows = list(_rows(account.root, "", "", width))
     numbers = (1,) if is_number(account.root.value) else ()
-    lines = [[*head, (" = ", "dim"), (value, "cyan")], [], *table(rows, right=numbers)]
+    lines: list[Line] = [[*head, (" = ", "dim"), (value, "cyan")]]
+    if account.records:
+        lines = [[*head, (": ", "dim"), (count(account.root.value, "record"), "cyan")]]
+        lines += [[(f"  {shown(record, width - 2)}", "")] for record in account.records]
+    lines += [[], *table(rows, right=numbers)]
     remarks = paragraph("\n".join(account.remarks), "dim") if account.remarks else []
     return [crop(line, width) for line in lines] + ([[], *remarks] if remarks else [])
 

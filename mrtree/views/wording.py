@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from mrtree.plan.events import Failure, Listed, Listing, RunEnded
 from mrtree.text import count, duration, printable, size
-from mrtree.views.progress import StageProgress
+from mrtree.views.progress import Progress, StageProgress
 
 _COST = "nanodollars"  # the counter in which a model job adds up what it spends
 
@@ -84,6 +84,19 @@ def counters(values: Mapping[str, int], budget: float | None = None) -> list[str
     return [f"{name} {value}" for name, value in figures(values, budget).items()]
 
 
+def spent(progress: Progress) -> list[str]:
+    """Return a run's counters so far, with its budget if it has one."""
+    return counters(progress.counters, progress.start.budget if progress.start else None)
+
+
+def status_command(progress: Progress, id: str) -> str:
+    """Return the `status` command that finds a run's store."""
+    import shlex
+
+    folder = progress.start.state_dir if progress.start else None
+    return printable(shlex.join(["mrtree", "status", id, *(["--state-dir", folder] if folder else [])]))
+
+
 def listing(event: Listing) -> list[str]:
     """Return how far a run is whose tree is not known yet."""
     numbers = {"done": event.done, "reused": event.reused}
@@ -119,12 +132,12 @@ def summary(end: RunEnded, listed: Listed | None) -> str:
     return ", ".join([*parts, duration(end.seconds)])
 
 
-def remarks(end: RunEnded, values: Mapping[str, int]) -> list[str]:
+def remarks(end: RunEnded, progress: Progress) -> list[str]:
     """Return the lines that go under a run's summary."""
-    lines = [", ".join(phrases) for phrases in (counters(values), tallies(end.tallies)) if phrases]
+    lines = [", ".join(phrases) for phrases in (spent(progress), tallies(end.tallies)) if phrases]
     if end.tolerated:
         skipped = tolerated(end.tolerated, end.lost_lines, end.lost_bytes)
-        lines.append(f"{skipped}. List them: mrtree status {end.id}")
+        lines.append(f"{skipped}. List them: {status_command(progress, end.id)}")
     if end.held_up_by:
         lines.append(printable(end.held_up_by))
     return lines

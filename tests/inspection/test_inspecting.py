@@ -101,3 +101,16 @@ def test_why_goes_through_a_chain_and_runs_no_command(mr):
 def test_the_summary_names_a_straggler_or_a_hot_key(mr, job, told):
     mr.write("job.py", f"import time\nfrom mrtree import Job\njob = {job}")
     assert told in mr("run", "job.py", *"0123456789", "-j", 2).stderr
+
+
+def test_show_and_why_on_a_job_that_emits_records(mr):
+    job = "Job(lambda line: {'id': int(line), 'odd': int(line) % 2 == 1}, each='line', emits='records')"
+    prepare(mr, f"from mrtree import Job\njob = {job}", c="4\n7\n", k="7\n")
+    mr(*RUN, "--engine", "inline")
+    shown = mr("show", "job", "/").stdout
+    assert "13 records" in shown and "{'id': 1, 'odd': True}" in shown and "None" not in shown
+    said = mr("why", "job", "id=7").stdout
+    assert said.startswith("id=7: 2 records\n  {'id': 7, 'odd': True}\n") and "line 2" in said
+    assert [row for row in rows(said) if row[0].startswith("in/")] == [("in/c", "1"), ("in/k", "1")]
+    assert mr("why", "job", "odd=false").stdout.startswith("odd=false: 1 record\n")
+    assert "FIELD=VALUE" in mr("why", "job", "7", code=1).stderr

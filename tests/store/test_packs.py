@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -29,7 +30,8 @@ def block(seed, size=100_000):
 def run(folder, seeds, names=("a",), *, finish=True, exists=bool):
     """Do to a store what a run does: keep a block for each seed, and collect the rest."""
     with open_to_write(folder) as database, closing(packs.PackWriter(folder)) as worker:
-        manifest = records.write_manifest(database, list(names), [])
+        page = StoredBlocks(database).put(pickle.dumps(("\0".join(names), [(0, ".")], None)))
+        manifest = records.write_manifest(database, [page])
         garbage.begin(database, len(names), manifest, exists)
         blocks = dict(map(block, seeds))
         for (key, data), stored in zip(blocks.items(), database.has(blocks), strict=True):

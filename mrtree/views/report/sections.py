@@ -102,7 +102,7 @@ def _facts(record: JobRecord) -> dict[str, str | None]:
         "Command" if record.command else "Job": text.shorten(command, 2000),
         "Folder": record.folder,
         "Inputs": f"{inputs}, from {arguments}" if arguments else inputs,
-        "Hosts": ", ".join(sorted(set(record.hosts.values()))),
+        "Hosts": ", ".join(sorted(set(status.hosts(record).values()))),
     }
 
 
@@ -262,11 +262,11 @@ def _workers(record: JobRecord, tasks: Sequence[TaskRecord]) -> str:
     meanings = {"map": "map", "reduce": "reduce", "failed": "its worker died or was stopped"}
     legend = {kind: meaning for kind, meaning in meanings.items() if kind in present}
     content = markup.chart('id="timeline"', "Each worker's tasks over time. Arrow keys move.", legend)
-    if record.hosts:
+    if hosts := status.hosts(record):
         workers: defaultdict[str, list[int]] = defaultdict(list)
         done = Counter(it.worker for it in tasks)
         for worker in sorted(done):
-            workers[record.hosts.get(str(worker), "unknown")].append(worker)
+            workers[hosts.get(worker, "unknown")].append(worker)
         rows = (
             [host, ", ".join(map(str, numbers)), f"{sum(done[it] for it in numbers):,}"]
             for host, numbers in workers.items()
