@@ -144,7 +144,7 @@ def one_report(bench: Bench) -> Result:
     return Result(title, figures=figures)
 
 
-MODELS: dict[str, Callable[[Bench], Result]] = {
+WORKLOADS: dict[str, Callable[[Bench], Result]] = {
     "model-speed": map_and_reduce,
     "large-group": large_group,
     "failed-fold": failed_fold,

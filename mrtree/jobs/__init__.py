@@ -1,3 +1,3 @@
-"""The built-in jobs, written on the public API alone. Each module in `NAMES` has a `job`."""
+"""The built-in jobs. Each module in `NAMES` has a `job`. This file is imported at every start."""
 
-NAMES = ("wordcount", "extensions", "duplicates", "index", "stats", "summarize")
+NAMES = ("wordcount", "extensions", "duplicates", "index", "stats", "summarize", "extract")

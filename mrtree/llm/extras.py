@@ -5,7 +5,10 @@ from importlib.util import find_spec
 from mrtree.errors import MrtreeError
 
 _MODULES = {
-    "llm": ("openai", "jinja2", "yaml", "dotenv", "pypdfium2", "mammoth", "markdownify", "simsimd"),
+    "llm": (
+        *("httpx2", "openai", "jinja2", "yaml", "pydantic", "dotenv", "jsonschema", "simsimd"),
+        *("pypdfium2", "mammoth", "markdownify", "pptx", "python_calamine", "striprtf"),
+    ),
     "local": ("xllamacpp", "onnxruntime", "tokenizers", "huggingface_hub"),
     "litellm": ("litellm",),
     "cluster": ("scipy",),

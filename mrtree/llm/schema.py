@@ -1,11 +1,12 @@
-"""DocETL's type strings, as JSON Schema, and the check of a reply against them.
+"""TODO"""
 
-Servers enforce a schema in part or not at all, so every reply is checked here.
-"""
+from __future__ import annotations
 
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date
 from typing import Any, NoReturn
 
 from mrtree.text import shorten
@@ -45,14 +46,14 @@ def parse(written: Any) -> Schema:
         return record({str(name): parse(part) for name, part in written.items()})
     if not isinstance(written, str):
         raise ValueError(f"{written!r} is not a type; {_KINDS}")
-    reader = _Reader(written)
+    reader = _TypeParser(written)
     schema = reader.type(0)
     if reader.rest.strip():
         reader.fail("its end")
     return schema
 
 
-class _Reader:
+class _TypeParser:
     def __init__(self, text: str) -> None:
         self.text = self.rest = text
 
@@ -98,6 +99,10 @@ def conform(value: Any, schema: Schema, path: str = "") -> Any:
             }
         case "array", list():
             return [conform(part, schema["items"], f"{path}[{at}]") for at, part in enumerate(value)]
+        case "string", str() if schema.get("format") == "date":
+            with suppress(ValueError):
+                return date.fromisoformat(value.strip()).isoformat()
+            raise Mismatch(f"{path} must be a date, as YYYY-MM-DD, not {shorten(repr(value), 80)}")
         case "string", str() if value in schema.get("enum", (value,)):
             return value
         case "boolean", bool():

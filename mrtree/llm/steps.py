@@ -1,8 +1,4 @@
-"""Rows, the steps that change them, and the engine's stages for a chain of steps.
-
-Every operator is one or more steps, and every step is a stage. So scheduling, storage, blame and the live
-tree are the engine's, as for any other job.
-"""
+"""TODO"""
 
 from __future__ import annotations
 
@@ -11,15 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from mrtree import reducers, text
+from mrtree import deps, reducers, text
 from mrtree.blocks.keys import in_order
 from mrtree.errors import MrtreeError
 from mrtree.llm import trace
-from mrtree.llm.digests import digest
-from mrtree.plan.stage import Policy, Stage
+from mrtree.llm.hashing import content_hash
+from mrtree.plan.stage import Dependency, LookUp, Policy, Stage
 
 if TYPE_CHECKING:
-    from mrtree.llm.client.session import Session
+    from mrtree.llm.client import ModelClient
 
 ALL = "_all"
 
@@ -32,7 +28,7 @@ class Row(NamedTuple):
     note: Any = None  # from one step of an operator to its next
 
 
-class Rows(Protocol):
+class RowGroup(Protocol):
     """A group. It is read from the store each time that it is iterated."""
 
     def __iter__(self) -> Iterator[Row]: ...
@@ -47,45 +43,53 @@ class Step:
     apply: Callable[[Any], Iterable[Row]]
     key: Callable[[Row], Any] | None = None
     version: Any = None  # all that its rows depend on
-    asks: bool = False  # it calls a model
+    calls_model: bool = False  # it calls a model
     fresh: bool = False  # and does so again on every run
-    skips: bool = False  # its failures are all tolerated
+    skips_errors: bool = False  # its failures are all tolerated
     concurrency: int | None = None  # a lower limit than the job's
+    dependencies: tuple[Dependency, ...] = ()
+    sees_failures: bool = False  # it reads `context.failed_inputs`
+    redo_if: bytes | None = None  # it runs again on every run once the store has a value under this key
 
 
-def everything(row: Row) -> str:
+def one_group(row: Row) -> str:
     """The key of a step that sees all the rows, in order."""
     return ALL
 
 
-def stages(first: Step, each: str, steps: Sequence[Step], session: Session) -> tuple[Stage, ...]:
+def stages(first: Step, each: str, steps: Sequence[Step], client: ModelClient) -> tuple[Stage, ...]:
     """`first` is applied to what the engine reads, by `each`."""
     chain = [first, *steps]
     return tuple(
-        _stage(step, each if step is first else "group" if step.key else "pair", following, session)
+        _stage(step, each if step is first else "group" if step.key else "pair", following, client)
         for step, following in zip(chain, [*steps, None], strict=True)
     )
 
 
-def _stage(step: Step, each: str, following: Step | None, session: Session) -> Stage:
+def _stage(step: Step, each: str, following: Step | None, client: ModelClient) -> Stage:
     def call(*arguments: Any) -> Iterator[tuple[Any, Any]]:
         for row in step.apply(arguments[-1]):
             if following:
                 yield following.key(row) if following.key else row.name, row
             else:
                 yield (
-                    tuple(trace.ResultKey(row.name, row.depth, trace.keep(session.remember, row.origin))),
+                    tuple(trace.ResultKey(row.name, row.depth, trace.store(client.keep, row.origin))),
                     row.data,
                 )
 
+    def redo(name: str, number: int, look_up: LookUp) -> bool:
+        return step.fresh or bool(step.redo_if and look_up(step.redo_if))
+
     groups = following and following.key
-    version = digest(step.version, following and (following.version if groups else "rows")).hex()
-    policy = Policy(tolerate=text.Tolerance(percent=100 * step.skips))
-    if step.asks:
-        policy = replace(policy, concurrency=min(step.concurrency or 1 << 30, session.limits.concurrency))
+    version = deps.cache_key(
+        content_hash(step.version, following and (following.version if groups else "rows"))
+    ).hex()
+    policy = Policy(tolerate=text.Tolerance(percent=100 * step.skips_errors))
+    if step.calls_model:
+        policy = replace(policy, concurrency=min(step.concurrency or 1 << 30, client.limits.concurrency))
     # --timeout and --rate are for each request, of which a call can make thousands. And to tolerate the one
     # call that has all the rows would make an empty result a complete one.
-    keeps = ("rate", *(("timeout", "concurrency") if step.asks else ()))
+    keeps = ("rate", *(("timeout", "concurrency") if step.calls_model else ()))
     return Stage(
         step.name,
         each,
@@ -94,9 +98,11 @@ def _stage(step: Step, each: str, following: Step | None, session: Session) -> S
         policy,
         map_version=version,
         reduce_version="collect",
-        costly=step.asks,
-        redo=(lambda *_: True) if step.fresh else None,
-        keeps=keeps + (("tolerate",) if step.key is everything and not step.skips else ()),
+        costly=step.calls_model,
+        redo=redo if step.fresh or step.redo_if else None,
+        dependencies=step.dependencies,
+        sees_failures=step.sees_failures,
+        keeps=keeps + (("tolerate",) if step.key is one_group and not step.skips_errors else ()),
     )
 
 
@@ -104,10 +110,10 @@ def depth(rows: Iterator[tuple[Any, Any]]) -> int:
     return max((trace.ResultKey(*key).depth for key, _ in rows), default=0)
 
 
-def run_here(
+def run_in_memory(
     steps: Sequence[Step],
     rows: Iterable[Row],
-    session: Session,
+    client: ModelClient,
     failed: Callable[[Step, str, Exception], None],
 ) -> list[Row]:
     """The same steps inside one call and in memory: for --dry-run, and for what a retriever indexes."""
@@ -132,7 +138,7 @@ def run_here(
                 for key in attempt(step, row.name, partial(map, step.key, [row])):
                     groups.setdefault(key, []).append(row)
             calls = [(trace.name_of(key), groups[key]) for key in in_order(groups)]
-        side_by_side = step.asks and not step.key  # a group's own requests use the threads
-        results = (session.threads.map if side_by_side else map)(partial(apply, step), calls)
+        side_by_side = step.calls_model and not step.key  # a group's own requests use the threads
+        results = (client.threads.map if side_by_side else map)(partial(apply, step), calls)
         rows = [row for result in results for row in result]
     return list(rows)

@@ -1,23 +1,63 @@
-"""The user's templates and expressions: checked when the pipeline is read, and evaluated on rows.
-
-Templates run in Jinja's sandbox. A row's text is only ever a value in one, never its source.
-"""
+"""TODO"""
 
 from __future__ import annotations
 
 import ast
 import builtins
+import difflib
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.sandbox import SandboxedEnvironment
 
-from mrtree.errors import CallError
-from mrtree.llm.places import Place, choices
+from mrtree.errors import CallError, UsageError
+from mrtree.text import printable
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class ConfigLocation:
+    file: str = ""  # none in the Python form
+    lines: Mapping[KeyPath, int] = field(default_factory=dict)
+    path: KeyPath = ()
+    owner: str = ""  # such as "operation 'classify'", which stands for the start of the path
+    owned: int = 0
+
+    def __truediv__(self, part: str | int) -> ConfigLocation:
+        return replace(self, path=(*self.path, part))
+
+    def named(self, owner: str) -> ConfigLocation:
+        return replace(self, owner=owner, owned=len(self.path))
+
+    def __str__(self) -> str:
+        starts = (self.path[:end] for end in range(len(self.path), 0, -1))
+        line = next((f":{self.lines[start]}" for start in starts if start in self.lines), "")
+        keys = "".join(
+            f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path[self.owned :]
+        )
+        setting = ", ".join(filter(None, [self.owner, keys.removeprefix(".")]))
+        return ": ".join(filter(None, [self.file + line, setting]))
+
+    def message(self, message: str) -> str:
+        return printable(": ".join(filter(None, [str(self), message])))
+
+    def error(self, message: str) -> UsageError:
+        return UsageError(self.message(message))
+
+
+def suggestion(wrong: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = list(known)
+    if close := difflib.get_close_matches(str(wrong), names, 1):
+        return f"did you mean {close[0]!r}?"
+    return f"there are {', '.join(names[:40])}" if names else "there are none"
+
 
 _ROWS = ("input", "input1", "input2")
 _TAGS = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}", re.DOTALL)
@@ -41,12 +81,12 @@ class Template:
     def __init__(
         self,
         source: str,
-        place: Place,
+        location: ConfigLocation,
         needs: Collection[str] = (),
         may_use: Collection[str] = (),
         appends: bool = False,
     ) -> None:
-        self.place = place
+        self.location = location
         self._source = source
         self.is_template = "{{" in source or "{%" in source
         if appends and not self.is_template:
@@ -56,18 +96,18 @@ class Template:
             self.uses = meta.find_undeclared_variables(self._tree)
             self._template = _STRICT.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise place.mistake(f"line {error.lineno} of the template: {error.message}") from None
+            raise location.error(f"line {error.lineno} of the template: {error.message}") from None
         known = [*needs, *may_use]
         if unknown := sorted(self.uses.difference(known)):
-            raise place.mistake(f"the variable {unknown[0]!r} is undefined; {choices(unknown[0], known)}")
+            raise location.error(f"the variable {unknown[0]!r} is undefined; {suggestion(unknown[0], known)}")
         if unused := [name for name in needs if name not in self.uses]:
-            raise place.mistake(f"the template must use {unused[0]!r}")
+            raise location.error(f"the template must use {unused[0]!r}")
 
     def render(self, **variables: Any) -> str:
         try:
             return self._template.render(variables)
         except Exception as error:
-            raise CallError(self.place.says(_cause(error))) from None
+            raise CallError(self.location.message(_cause(error))) from None
 
     def instructions(self, **variables: Any) -> str:
         """Its own words, without any rows."""
@@ -85,12 +125,12 @@ class Template:
         return _fields(self._tree, ("output",), "outputs", False)
 
 
-class Lookup:
+class FieldPath:
     """A field of a row, or a path into one such as `author.name` or `tags[0]`."""
 
-    def __init__(self, text: str, place: Place) -> None:
+    def __init__(self, text: str, location: ConfigLocation) -> None:
         self.text = text
-        self.place = place
+        self.location = location
         self.roots = list(dict.fromkeys([text, re.split(r"[.\[]", text)[0]]))  # a row needs one of these
         self._path = None
         if len(self.roots) > 1:
@@ -107,35 +147,35 @@ class Lookup:
 
     def __call__(self, row: dict[str, Any]) -> Any:
         if (value := self.get(row, ...)) is ...:
-            raise CallError(self.place.says(f"the row has no field {self.text!r}"))
+            raise CallError(self.location.message(f"the row has no field {self.text!r}"))
         return value
 
 
 class Expression:
     """A Python expression. It is the pipeline's own code, as trusted as a `code_map`."""
 
-    def __init__(self, source: str, place: Place, variables: Collection[str]) -> None:
+    def __init__(self, source: str, location: ConfigLocation, variables: Collection[str]) -> None:
         self.source = source.strip()
-        self.place = place
+        self.location = location
         try:
             tree = ast.parse(self.source, mode="eval")
         except (SyntaxError, ValueError) as error:
-            raise place.mistake(f"not a Python expression: {error.args[0]}") from None
+            raise location.error(f"not a Python expression: {error.args[0]}") from None
         names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
         bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
         bound.update(node.arg for node in ast.walk(tree) if isinstance(node, ast.arg))
         if unknown := sorted(
             {node.id for node in names}.difference(bound, variables, _GLOBALS, dir(builtins))
         ):
-            raise place.mistake(f"the name {unknown[0]!r} is undefined; {choices(unknown[0], variables)}")
+            raise location.error(f"the name {unknown[0]!r} is undefined; {suggestion(unknown[0], variables)}")
         self._tree = tree
-        self._code = compile(tree, str(place), "eval")
+        self._code = compile(tree, str(location), "eval")
 
     def __call__(self, **variables: Any) -> bool:
         try:
             return bool(eval(self._code, _GLOBALS | variables))
         except Exception as error:
-            raise CallError(self.place.says(_cause(error))) from None
+            raise CallError(self.location.message(_cause(error))) from None
 
     def fields(self, variable: str) -> list[str]:
         """The `x` of each `variable["x"]`, unless an `in` or a `get` looks for it first."""

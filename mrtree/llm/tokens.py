@@ -1,14 +1,14 @@
-"""Token counts without a tokenizer, and text cut by them.
+"""TODO"""
 
-The count depends on the text alone, never on what a server reported: batches are cut by it, and the same
-batches must come out on every run. It is a weighted count of bytes, a little high for English and code.
-Digits and other scripts weigh more, since "bytes / 4" is several times too low for them. Where it is still
-too low, the server's too-long error corrects it.
-"""
+from __future__ import annotations
 
 import string
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import Generic, NamedTuple, TypeVar
+
+from xxhash import xxh3_64_intdigest
 
 _LETTERS = (string.ascii_letters + " ").encode()
 _BREAKS = ("\n\n", "\n", ". ", "。", " ")
@@ -38,3 +38,56 @@ def split(text: str, most: int) -> Iterator[str]:
 
 def _longest_prefix(text: str, most: int) -> int:
     return max(1, bisect_right(range(1, len(text) + 1), most, key=lambda end: count(text[:end])))
+
+
+T = TypeVar("T")
+
+_FULL = 0.6
+
+
+class BatchEntry(NamedTuple, Generic[T]):
+    value: T
+    tokens: int
+    fingerprint: bytes  # stands for its content. Above the rows, that of the last row below it
+
+
+def cut_batches(
+    entries: Iterable[BatchEntry[T]],
+    tokens: float,
+    most: int | None = None,
+    least: int = 1,
+    salt: int | None = None,
+) -> Iterator[list[BatchEntry[T]]]:
+    """Batches of at most `tokens` and `most` entries, unless `least` entries are more. The last may be short.
+
+    Without a `salt`, each is as full as it can be. No more than one batch is held.
+    """
+    held: list[BatchEntry[T]] = []
+    total = 0
+    for entry in entries:
+        held.append(entry)
+        total += entry.tokens
+        while len(held) > least and (total > tokens or len(held) > (most or len(held))):
+            end = _end(held[:-1], tokens, most, least, salt)
+            yield held[:end]
+            del held[:end]
+            total = sum(entry.tokens for entry in held)
+    if held:
+        yield held
+
+
+def _end(fitting: list[BatchEntry[T]], tokens: float, most: int | None, least: int, salt: int | None) -> int:
+    if salt is None:
+        return len(fitting)
+    totals = enumerate(accumulate(entry.tokens for entry in fitting), 1)
+    ends = [
+        end
+        for end, total in totals
+        if end >= least and (total >= _FULL * tokens or (most and end >= _FULL * most))
+    ]
+    # Among equal rows the last wins, which makes the widest batch.
+    return min(
+        reversed(ends),
+        key=lambda end: xxh3_64_intdigest(fitting[end - 1].fingerprint, salt),
+        default=len(fitting),
+    )

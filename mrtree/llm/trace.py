@@ -1,8 +1,4 @@
-"""What each answer was made from, for `mrtree why`.
-
-An `Origin` is a place in the inputs, a model's answer with the origins of what it read, or the key in the
-memo of such an answer. A row carries its origin along; a reduce stores its own, so that a row stays small.
-"""
+"""TODO"""
 
 from __future__ import annotations
 
@@ -11,7 +7,8 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from mrtree.llm.digests import digest
+from mrtree.blocks import codec
+from mrtree.llm.hashing import content_hash
 from mrtree.plan.stage import LookUp
 from mrtree.text import printable, shorten
 
@@ -25,7 +22,7 @@ class Answered(NamedTuple):
 
 
 Origin: TypeAlias = str | Answered | bytes
-Remember = Callable[[bytes, bytes], None]
+Keep = Callable[[bytes, bytes], None]
 
 
 class ResultKey(NamedTuple):
@@ -41,17 +38,17 @@ def answered(label: str, answer: Any, below: Iterable[Origin]) -> Answered:
     return Answered(label, shorten(" ".join(text.split()), _SHOWN), tuple(below))
 
 
-def keep(remember: Remember, origin: Origin, key: bytes | None = None) -> str | bytes:
+def store(keep: Keep, origin: Origin, key: bytes | None = None) -> str | bytes:
     if not isinstance(origin, Answered) and key is None:
         return origin
-    key = key or digest("origin", origin)
-    remember(key, pickle.dumps(origin))
+    key = key or content_hash("origin", origin)
+    keep(key, pickle.dumps(origin))
     return key
 
 
 def key_for(key: Any) -> bytes:
     """Where `llm.reducer` keeps the origin of a key's result, since the job's rows have no room for it."""
-    return digest("origin of", key)
+    return content_hash("origin of", key)
 
 
 def name_of(key: Any) -> str:
@@ -59,7 +56,7 @@ def name_of(key: Any) -> str:
     return ", ".join(map(name_of, key)) if isinstance(key, tuple) else str(key)
 
 
-def lines(recall: LookUp, key_text: str | None, rows: Iterable[tuple[Any, Any]]) -> Iterator[str] | None:
+def lines(look_up: LookUp, key_text: str | None, rows: Iterable[tuple[Any, Any]]) -> Iterator[str] | None:
     """The chain of answers from the row called `key_text` down to the documents, as printable lines.
 
     If no row is called so, but a document is, the chains that lead to it. Without `key_text`, those of all
@@ -67,36 +64,40 @@ def lines(recall: LookUp, key_text: str | None, rows: Iterable[tuple[Any, Any]])
     """
     roots: list[tuple[str, Origin]] = []
     for key, _ in rows:
-        if stored := recall(key_for(key)):
-            roots.append((name_of(key), pickle.loads(stored)))
+        if stored := look_up(key_for(key)):
+            roots.append((name_of(key), codec.loads(stored)))
         elif type(key) is tuple and len(key) == len(ResultKey._fields) and isinstance(key[2], str | bytes):
             roots.append((str(key[0]), key[2]))
     if not (chosen := [root for root in roots if key_text in (None, root[0])]):
-        leading = ((name, _leading_to(recall, origin, key_text)) for name, origin in roots)
+        leading = ((name, _paths_to(look_up, origin, key_text)) for name, origin in roots)
         chosen = [(name, origin) for name, origin in leading if origin]
     if not chosen:
         return None
-    return (line for name, origin in chosen for line in _drawn(recall, Answered(name, "", (origin,)), "", ""))
+    return (
+        line
+        for name, origin in chosen
+        for line in _tree_lines(look_up, Answered(name, "", (origin,)), "", "")
+    )
 
 
-def _loaded(recall: LookUp, origin: Origin) -> str | Answered:
+def _load(look_up: LookUp, origin: Origin) -> str | Answered:
     if not isinstance(origin, bytes):
         return origin
-    return pickle.loads(stored) if (stored := recall(origin)) else "(no longer stored)"
+    return codec.loads(stored) if (stored := look_up(origin)) else "(no longer stored)"
 
 
-def _leading_to(recall: LookUp, origin: Origin, place: str | None) -> Origin | None:
-    if isinstance(node := _loaded(recall, origin), str):
-        return node if node == place else None
-    below = tuple(filter(None, (_leading_to(recall, child, place) for child in node.below)))
+def _paths_to(look_up: LookUp, origin: Origin, location: str | None) -> Origin | None:
+    if isinstance(node := _load(look_up, origin), str):
+        return node if node == location else None
+    below = tuple(filter(None, (_paths_to(look_up, child, location) for child in node.below)))
     return node._replace(below=below) if below else None
 
 
-def _drawn(recall: LookUp, origin: Origin, branch: str, indent: str) -> Iterator[str]:
-    if isinstance(node := _loaded(recall, origin), str):
+def _tree_lines(look_up: LookUp, origin: Origin, branch: str, indent: str) -> Iterator[str]:
+    if isinstance(node := _load(look_up, origin), str):
         yield printable(branch + node)
         return
     yield printable(branch + (f"{node.label}: {node.text}" if node.text else node.label))
     for number, child in enumerate(node.below, 1):
         fork, stem = ("└─ ", "   ") if number == len(node.below) else ("├─ ", "│  ")
-        yield from _drawn(recall, child, indent + fork, indent + stem)
+        yield from _tree_lines(look_up, child, indent + fork, indent + stem)

@@ -12,7 +12,7 @@ def model(tmp_path, monkeypatch):
         if name.endswith(("_API_KEY", "_API_BASE", "_ENDPOINT")) and not name.startswith("HF_"):
             del os.environ[name]
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mrtree.llm.client.sending.FIRST_WAIT", 0.001)
+    monkeypatch.setattr("mrtree.llm.client.server.FIRST_WAIT", 0.001)
     with FakeModel() as server:
         os.environ.update(OPENAI_BASE_URL=server.url, MRTREE_STATE_DIR=str(tmp_path / ".state"))
         yield server

@@ -11,13 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mrtree.errors import CallError, MrtreeError
-from mrtree.llm import schema, tokens
-from mrtree.llm.batches import Entry, cut
+from mrtree.llm import citations, schema, tokens
 from mrtree.llm.client import routes
-from mrtree.llm.client.refusals import TooLong, Transient, Unusable, meaning
-from mrtree.llm.places import Place
-from mrtree.llm.summary import citations
-from mrtree.llm.templates import Lookup, Template
+from mrtree.llm.client.errors import TooLong, Transient, Unusable, error_for
+from mrtree.llm.templates import ConfigLocation, FieldPath, Template
+from mrtree.llm.tokens import BatchEntry, cut_batches
 
 ROUTE = routes.Route("openai", "m", "http://me:hunter22@127.0.0.1:9/v1", "sk-secret-key")
 quick = settings(max_examples=60, derandomize=True, deadline=None)
@@ -44,8 +42,8 @@ def test_digits_and_other_scripts_count_for_more_than_english():
 @quick
 @given(st.lists(st.integers(1, 30)), st.sampled_from([None, 2, 5]), st.sampled_from([1, 2]))
 def test_batches_hold_every_entry_once_within_their_limits(sizes, most, least):
-    entries = [Entry(at, size, b"%d" % at) for at, size in enumerate(sizes)]
-    batches = list(cut(entries, 40, most, least, salt=1))
+    entries = [BatchEntry(at, size, b"%d" % at) for at, size in enumerate(sizes)]
+    batches = list(cut_batches(entries, 40, most, least, salt=1))
     assert list(chain.from_iterable(batches)) == entries
     assert all(len(batch) >= least for batch in batches[:-1])
     assert all(len(batch) <= least or sum(entry.tokens for entry in batch) <= 40 for batch in batches)
@@ -54,7 +52,10 @@ def test_batches_hold_every_entry_once_within_their_limits(sizes, most, least):
 
 def test_a_new_entry_changes_few_batches():
     def batches(numbers):
-        return {tuple(batch) for batch in cut((Entry(n, 10, b"%d" % n) for n in numbers), 200, salt=1)}
+        return {
+            tuple(batch)
+            for batch in cut_batches((BatchEntry(n, 10, b"%d" % n) for n in numbers), 200, salt=1)
+        }
 
     numbers = list(range(2000))
     places = random.Random(1).sample(numbers, 21)
@@ -96,22 +97,25 @@ def test_a_value_of_another_type_is_a_mismatch(kind, value):
 
 def test_templates_are_sandboxed_and_fields_win_over_methods():
     with pytest.raises(CallError, match="unsafe"):
-        Template("{{ input.__class__.__mro__ }}", Place(), ["input"]).render(input={})
-    assert Template("{{ input.items }}", Place(), ["input"]).render(input={"items": "{{ 1 }}"}) == "{{ 1 }}"
+        Template("{{ input.__class__.__mro__ }}", ConfigLocation(), ["input"]).render(input={})
+    assert (
+        Template("{{ input.items }}", ConfigLocation(), ["input"]).render(input={"items": "{{ 1 }}"})
+        == "{{ 1 }}"
+    )
 
 
 def test_a_template_needs_only_the_fields_that_it_does_not_test_for():
     source = """{{ inputs[0].a }} {% for row in inputs %}{{ row["b"].deep }} {{ row.c | default("") }}
         {% if row.d is defined %}{{ row.d }}{% endif %} {% if "e" in row %}{{ row.e }}{% endif %}
         {{ row.get("f") }} {% endfor %} {% for row in inputs[0].a %}{{ row.g }}{% endfor %}"""
-    assert Template(source, Place(), ["inputs"]).fields() == ["a", "b"]
+    assert Template(source, ConfigLocation(), ["inputs"]).fields() == ["a", "b"]
 
 
 @pytest.mark.parametrize(
     ("text", "value"), [("a.b", 1), ("c[1]", 3), ("x y", 4), ("p.q", 5), ("a.z.z", None)]
 )
 def test_a_key_is_a_field_or_a_path(text, value):
-    assert Lookup(text, Place()).get({"a": {"b": 1}, "c": [2, 3], "x y": 4, "p.q": 5}) == value
+    assert FieldPath(text, ConfigLocation()).get({"a": {"b": 1}, "c": [2, 3], "x y": 4, "p.q": 5}) == value
 
 
 @pytest.mark.parametrize(
@@ -131,7 +135,7 @@ def test_a_key_is_a_field_or_a_path(text, value):
     ],
 )
 def test_too_long_errors_are_understood(status, said, limit, sent):
-    error = meaning(ROUTE, status, {"message": said}, {})
+    error = error_for(ROUTE, status, {"message": said}, {})
     assert (type(error), error.limit, error.sent) == (TooLong, limit, sent)
 
 
@@ -147,14 +151,14 @@ def test_too_long_errors_are_understood(status, said, limit, sent):
     ],
 )
 def test_other_errors_are_sorted_and_show_no_secret(status, body, kind):
-    error = meaning(ROUTE, status, body, {})
+    error = error_for(ROUTE, status, body, {})
     assert type(error) is kind
     assert "sk-" not in str(error) and "hunter22" not in str(error)
 
 
 def test_retry_after_is_read_in_each_form():
     def wait(**headers):
-        return meaning(ROUTE, 429, None, {name.replace("_", "-"): it for name, it in headers.items()}).wait
+        return error_for(ROUTE, 429, None, {name.replace("_", "-"): it for name, it in headers.items()}).wait
 
     assert (wait(retry_after="2"), wait(retry_after="2", retry_after_ms="250")) == (2, 0.25)
     assert 500 < wait(retry_after=formatdate(time() + 1000, usegmt=True)) <= 1000
@@ -192,7 +196,7 @@ def test_openai_needs_a_key_and_no_other_provider_gets_it(monkeypatch):
 
 
 def test_citations_are_completed_split_or_struck_out():
-    sources = citations.Sources(["d/a.txt", "d/x, y.md", "d/same.md", "e/same.md"])
+    sources = citations.CitableSources(["d/a.txt", "d/x, y.md", "d/same.md", "e/same.md"])
     text = "[a.txt; d/x] [d/x, y.md] [same.md] [ghost.pdf](ghost.pdf) [sic] [x] [a site](http://127.0.0.1)"
     assert sources.rewritten(text) == (
         "[d/a.txt] (d/x) [d/x, y.md] [unknown source] [unknown source] [sic] [x] [a site](http://127.0.0.1)"

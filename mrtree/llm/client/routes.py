@@ -1,10 +1,10 @@
-"""From a model's name to the place that serves it. Nothing here connects to anything."""
+"""Finds the server, the key and the settings that a model's name stands for. It opens no connection."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -19,28 +19,67 @@ _LITELLM = (
     "anthropic bedrock cerebras cohere databricks deepseek fireworks_ai gemini groq mistral openrouter "
     "perplexity together_ai vertex_ai voyage xai azure_ai"
 )
-_ADDRESSING = ("api_base", "base_url", "api_key", "api_version", "extra_headers")
+ADDRESS_SETTINGS = ("api_base", "base_url", "api_key", "api_version", "extra_headers")
+RESERVED_SETTINGS = (
+    "model",
+    "messages",
+    "stream",
+    "n",
+    "tools",
+    "tool_choice",
+    "response_format",
+    "num_retries",
+    "timeout",
+)
 
 
 @dataclass(frozen=True)
 class Route:
+    """Where a model is served, and how to sign in there."""
+
     kind: Literal["openai", "azure", "ollama", "litellm", "gguf", "onnx"]
     model: str  # as its server knows it
     base: str | None = field(default=None, repr=False)
     key: str | None = field(default=None, repr=False)
     version: str | None = None
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    # The name as it was written, if what was taken for a provider's prefix may be part of the model's id.
+    whole_name: str | None = None
 
     @property
-    def is_openai(self) -> bool:
-        return self.base == _OPENAI
+    def is_hosted(self) -> bool:
+        """Whether this is a provider's own service, which lists no windows and refuses a long prompt."""
+        return self.base == _OPENAI or self.kind in ("azure", "litellm")
+
+    @property
+    def address(self) -> str:
+        """The server's URL without a password or a query. Answers are stored under it."""
+        prefix = self.model.partition("/")[0].upper()
+        from_litellm = self.kind == "litellm" and _variable(f"{prefix}_API_BASE", f"{prefix}_BASE_URL")
+        parts = urlsplit(self.base or from_litellm or "")
+        return parts._replace(netloc=parts.netloc.rpartition("@")[2].lower(), query="").geturl()
+
+    @property
+    def other_name(self) -> str:
+        """The end of a message: how to send the whole name to the server, if that may have been meant."""
+        return (
+            f" (if {self.host} knows it by this id, write openai/{self.whole_name})"
+            if self.whole_name
+            else ""
+        )
+
+    def as_listed(self) -> Route:
+        """Return the route for a server that lists the whole name as a model's id."""
+        key = self.key or _variable("OPENAI_API_KEY")
+        return replace(self, kind="openai", model=str(self.whole_name), key=key, whole_name=None)
 
     @property
     def host(self) -> str:
-        """For messages: without a password, a path or a query."""
+        """The server's name for messages, without a password, a path or a query."""
         return urlsplit(self.base).netloc.rpartition("@")[2] if self.base else self.model
 
     def redact(self, text: str) -> str:
+        """Replace every key and password that the text may quote."""
         keys = (value for name, value in os.environ.items() if name.endswith("_API_KEY"))
         password = self.base and urlsplit(self.base).password
         for secret in (self.key, password, *dict(self.headers).values(), *keys):
@@ -49,22 +88,18 @@ class Route:
         return text
 
     def check(self) -> None:
-        """Raise if no call could succeed."""
+        """Raise if an extra, a file, an address or a key is missing."""
         if self.kind in ("gguf", "onnx"):
             extras.need("local", f"the model {self.model}")
             if self.model != LOCAL_EMBEDDINGS and not os.path.isfile(self.model):
                 raise MrtreeError(f"there is no model file {self.model}")
         elif self.kind == "litellm":
-            extras.need("litellm", f"the model {self.model}")
-            from mrtree.llm.client.providers import missing_keys
-
-            if not self.key and (missing := missing_keys(self.model)):
-                raise MrtreeError(f"the model {self.model} needs {' or '.join(missing)}")
+            extras.need("litellm", f"the model {self.model}{self.other_name}")
         elif not self.base:
             raise MrtreeError(f"the model azure/{self.model} needs AZURE_API_BASE or --api-base")
         elif not self.key and self.kind == "azure":
             raise MrtreeError(f"the model azure/{self.model} needs AZURE_API_KEY")
-        elif not self.key and self.is_openai:
+        elif not self.key and self.base == _OPENAI:
             raise MrtreeError(
                 f"the model {self.model} needs OPENAI_API_KEY, or --api-base for a server of your own"
             )
@@ -74,13 +109,20 @@ class Route:
 
 @dataclass(frozen=True)
 class Model:
+    """A model, with the settings that go in each request to it."""
+
     route: Route
-    settings: Mapping[str, Any]  # for the body of each request
-    identity: Any  # all of it that an answer depends on, which leaves out the address and the key
+    settings: Mapping[str, Any]
+    identity: Any  # what an answer depends on, apart from the server
+
+    @property
+    def version(self) -> Any:
+        """All that this model's answers depend on, for a stage's version."""
+        return self.identity, self.route.address
 
 
 def find(name: str, settings: Mapping[str, Any], forced_base: str | None, base: str | None) -> Model:
-    """`forced_base` is --api-base, and `base` the pipeline's."""
+    """Return the model that a name stands for. `forced_base` is --api-base, and `base` the pipeline's."""
     base = forced_base or settings.get("api_base") or settings.get("base_url") or base
     key = settings.get("api_key")
     if isinstance(key, str) and key.startswith("os.environ/"):
@@ -89,9 +131,22 @@ def find(name: str, settings: Mapping[str, Any], forced_base: str | None, base: 
     if base and not _is_url(base):
         raise UsageError(f"the address of the model {name} must be like http://127.0.0.1:8080/v1")
     version = settings.get("api_version") or _variable("AZURE_API_VERSION", "OPENAI_API_VERSION")
-    headers = tuple((settings.get("extra_headers") or {}).items())
-    route = Route(kind, model, base and base.rstrip("/"), key, version if kind == "azure" else None, headers)
-    body = {setting: value for setting, value in settings.items() if setting not in _ADDRESSING}
+    headers = dict(settings.get("extra_headers") or {})
+    for header, variable in ("OpenAI-Organization", "OPENAI_ORG_ID"), ("OpenAI-Project", "OPENAI_PROJECT_ID"):
+        if kind == "openai" and (value := _variable(variable)):
+            headers.setdefault(header, value)
+    base = base and base.rstrip("/")
+    is_ambiguous = base not in (None, _OPENAI) and (kind == "litellm" or name.startswith("openai/"))
+    route = Route(
+        kind,
+        model,
+        base,
+        key,
+        version if kind == "azure" else None,
+        tuple(headers.items()),
+        name if is_ambiguous else None,
+    )
+    body = {setting: value for setting, value in settings.items() if setting not in ADDRESS_SETTINGS}
     if kind != "litellm":
         body.pop("drop_params", None)  # asks litellm to leave out what a provider lacks; these lack nothing
         body.update(body.pop("extra_body", None) or {})
@@ -101,6 +156,7 @@ def find(name: str, settings: Mapping[str, Any], forced_base: str | None, base: 
 
 
 def _address(name: str, base: str | None, key: str | None) -> tuple[Any, str, str | None, str | None]:
+    """Return the kind of route, the model's name at its server, the server's address and the key."""
     prefix, slash, rest = name.partition("/")
     if name.lower().endswith((".gguf", ".onnx")) and not (slash and prefix in _COMPATIBLE):
         path = os.path.expanduser(name)

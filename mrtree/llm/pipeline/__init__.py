@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def build(path: str, options: Options) -> Plan:
     extras.need("llm", "a pipeline")
-    from mrtree.llm.pipeline.loading import load
-    from mrtree.llm.pipeline.program import compile_pipeline
+    from mrtree.llm.pipeline.compiler import compile_pipeline
+    from mrtree.llm.pipeline.config import load
 
     return compile_pipeline(*load(path), options)

@@ -1,4 +1,4 @@
-"""How one operation puts a prompt to its model: the system message, `validate` and gleaning."""
+"""TODO"""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 
 from mrtree.errors import CallError
 from mrtree.llm import schema
+from mrtree.llm.client import ModelClient, sendable
 from mrtree.llm.client.conversation import Message, Question
+from mrtree.llm.client.limits import request_tokens
 from mrtree.llm.client.routes import Model
-from mrtree.llm.client.sending import size_of
-from mrtree.llm.client.session import Session, sendable
 from mrtree.llm.templates import Expression, Template
 
 SCRATCHPAD = "updated_scratchpad"
@@ -25,7 +25,7 @@ _VERDICT = schema.record({"should_refine": {"type": "boolean"}, "improvements": 
 
 
 @dataclass(frozen=True)
-class Judge:
+class Reviewer:
     rounds: int
     prompt: Template
     condition: Expression | None
@@ -33,22 +33,22 @@ class Judge:
 
 
 @dataclass(frozen=True)
-class Asker:
-    session: Session
+class Prompter:
+    client: ModelClient
     question: Question  # all but the messages
     system: str
     rules: tuple[Expression, ...] = ()
-    judge: Judge | None = None
+    reviewer: Reviewer | None = None
     verbose: bool = False
 
     @property
     def window(self) -> int:
-        return self.session.window(self.question.model)
+        return self.client.window(self.question.model)
 
     @property
     def overhead(self) -> int:
         """The tokens of a request with an empty prompt."""
-        return size_of(self.question.body(list(self._messages("", None)), True))
+        return request_tokens(self.question.body(list(self._messages("", None)), True))
 
     def room_in(self, window: int) -> int:
         """The tokens that a request may have, to leave room for its reply."""
@@ -73,9 +73,9 @@ class Asker:
             question = replace(question, schema=schema.record(fields))
         if self.rules:
             question = replace(question, check=lambda answer: self.validate(answer, known))
-        answer = self.session.answer(question)
-        if self.judge:
-            answer = self._glean(self.judge, question, answer, lambda answer: _output(answer, known))
+        answer = self.client.answer(question)
+        if self.reviewer:
+            answer = self._glean(self.reviewer, question, answer, lambda answer: _output(answer, known))
         if self.verbose:
             print(f"{question.label}: {json.dumps(answer, ensure_ascii=False)}")
         return answer
@@ -87,7 +87,7 @@ class Asker:
                     continue
                 cause = ""
             except CallError as error:
-                cause = f" ({str(error).removeprefix(f'{rule.place}: ')})"
+                cause = f" ({str(error).removeprefix(f'{rule.location}: ')})"
             raise schema.Mismatch(f"the answer fails the rule {rule.source}{cause}")
 
     def _messages(self, prompt: str, scratchpad: str | None) -> tuple[Message, ...]:
@@ -96,25 +96,27 @@ class Asker:
             system += f"\n\n{_SCRATCHPAD_USE}\n{scratchpad or '(none yet)'}"
         return _message("system", system), _message("user", prompt)
 
-    def _glean(self, judge: Judge, question: Question, answer: Any, output: Callable[[Any], Any]) -> Any:
-        for turn in range(judge.rounds):
-            if judge.condition and not judge.condition(output=output(answer)):
+    def _glean(
+        self, reviewer: Reviewer, question: Question, answer: Any, output: Callable[[Any], Any]
+    ) -> Any:
+        for turn in range(reviewer.rounds):
+            if reviewer.condition and not reviewer.condition(output=output(answer)):
                 break
             said = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
             thread = (*question.messages, _message("assistant", said))
             review = (
-                f"{judge.prompt.render(output=output(answer))}\n\nJudge the answer above by this. "
+                f"{reviewer.prompt.render(output=output(answer))}\n\nJudge the answer above by this. "
                 "Say whether it should be refined and, if so, what the improvements are."
             )
-            verdict = self.session.answer(
+            verdict = self.client.answer(
                 replace(
                     question,
                     label=f"{question.label}, gleaning",
-                    model=judge.model,
+                    model=reviewer.model,
                     messages=(*thread, _message("user", review)),
                     schema=_VERDICT,
                     check=None,
-                    draw=question.draw * judge.rounds + turn,
+                    sample=question.sample * reviewer.rounds + turn,
                 )
             )
             if not verdict["should_refine"]:
@@ -122,8 +124,8 @@ class Asker:
             again = _message(
                 "user", f"Improve that answer as follows, and give all of it:\n{verdict['improvements']}"
             )
-            answer = self.session.answer(
-                replace(question, messages=(*thread, again), draw=question.draw * judge.rounds + turn)
+            answer = self.client.answer(
+                replace(question, messages=(*thread, again), sample=question.sample * reviewer.rounds + turn)
             )
         return answer
 
@@ -139,8 +141,8 @@ def _output(answer: Any, known: Mapping[str, Any] | None) -> Any:
 def with_context(template: Template, context: str | None, **variables: Any) -> str:
     """The template's text. Retrieved context goes first, unless the template has a place for it."""
     text = template.render(retrieval_context=context or "", **variables)
-    return text if "retrieval_context" in template.uses else before(text, context)
+    return text if "retrieval_context" in template.uses else prepend_context(text, context)
 
 
-def before(prompt: str, context: str | None) -> str:
+def prepend_context(prompt: str, context: str | None) -> str:
     return prompt if context is None else f"Context that may help:\n{context}\n\n{prompt}"

@@ -1,4 +1,4 @@
-"""Python functions that a model may call before it answers."""
+"""TODO"""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Tool(Generic[P, R]):
 
     def run(self, arguments: str, timeout: float) -> str:
         """What to tell the model: the result, or the error, which it may be able to put right."""
-        outcome: Future[Any] = Future()
+        future: Future[Any] = Future()
 
         def call() -> None:
             try:
@@ -65,13 +65,13 @@ class Tool(Generic[P, R]):
                     import asyncio
 
                     result = asyncio.run(result)
-                outcome.set_result(result if isinstance(result, str) else json.dumps(result, default=str))
+                future.set_result(result if isinstance(result, str) else json.dumps(result, default=str))
             except Exception as error:
-                outcome.set_result(f"Error: {type(error).__name__}: {error}")
+                future.set_result(f"Error: {type(error).__name__}: {error}")
 
         threading.Thread(target=call, daemon=True).start()
         try:
-            return str(outcome.result(timeout))
+            return str(future.result(timeout))
         except TimeoutError:
             return f"Error: no result in {timeout:g} s"
 
