@@ -1,4 +1,13 @@
-"""TODO"""
+"""Model jobs from Python: `extract`, DocETL's operations on a `Frame`, and a model as the reducer of a `Job`.
+
+The heavy libraries are imported only when a function here is used. The modules, from the bottom up:
+
+tokens, hashing   sizes, batches and content hashes      schema, templates   types; Jinja and expressions
+agents, trace     tools; what `mrtree why` shows         client/             requests and stored answers
+documents         the text of a PDF, mail and so on      prompts             one operation's way of asking
+steps, estimate   steps as engine stages; --dry-run      reduction           inputs too large for one call
+citations, summary, extraction   the built-in jobs       pipeline/           DocETL's YAML format
+"""
 
 from __future__ import annotations
 
@@ -45,15 +54,19 @@ class Frame:
     _operations: tuple[Mapping[str, Any], ...] = ()
 
     def map(self, **settings: Any) -> Frame:
+        """Add fields that a model writes to each row."""
         return self._then("map", settings)
 
     def filter(self, **settings: Any) -> Frame:
+        """Keep the rows for which a model answers true."""
         return self._then("filter", settings)
 
     def unnest(self, **settings: Any) -> Frame:
+        """Turn a list field into one row for each element, or a mapping into fields."""
         return self._then("unnest", settings)
 
     def reduce(self, **settings: Any) -> Frame:
+        """Have a model write one row for each group."""
         return self._then("reduce", settings)
 
     def _then(self, kind: str, settings: Mapping[str, Any]) -> Frame:
@@ -67,9 +80,10 @@ class Frame:
         return replace(self, _operations=(*self._operations, operation))
 
     def collect(self, **options: Any) -> list[dict[str, Any]]:
-        """Run, with the options of `mrtree.run`, and return the rows. Failures raise `mrtree.Incomplete`.
+        """Run the operations and return the rows. The options are those of `mrtree.run`.
 
-        Calls cost money, so the store is kept even without a `name`: one for each script and dataset.
+        Failures raise `mrtree.Incomplete`. Calls cost money, so answers are kept even without a `name`: in
+        one store for each script and dataset.
         """
         extras.need("llm", "a pipeline")
         from mrtree import api
@@ -94,24 +108,27 @@ def _read(path: str | os.PathLike[str]) -> Frame:
 
 
 def read_json(path: str | os.PathLike[str]) -> Frame:
-    """The rows of a JSON array, or of JSON Lines."""
+    """Return a frame of the rows of a JSON array, or of JSON Lines."""
     return _read(path)
 
 
 def read_csv(path: str | os.PathLike[str]) -> Frame:
+    """Return a frame of the rows of a CSV or TSV file."""
     return _read(path)
 
 
 def read_parquet(path: str | os.PathLike[str]) -> Frame:
+    """Return a frame of the rows of a Parquet file."""
     return _read(path)
 
 
 def read_dir(path: str | os.PathLike[str]) -> Frame:
-    """A row of `path`, `filename` and `text` for each document in a folder."""
+    """Return a frame with a row of `path`, `filename` and `text` for each document in a folder."""
     return _read(path)
 
 
 def from_list(rows: Iterable[Mapping[str, Any]]) -> Frame:
+    """Return a frame of the given rows."""
     return Frame({"type": "memory", "path": [dict(row) for row in rows]})
 
 
@@ -133,7 +150,7 @@ def extract(
     from mrtree import api
     from mrtree.llm import extraction
 
-    paths = list(map(os.fspath, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    paths = [os.fspath(it) for it in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     given = os.fspath(schema) if isinstance(schema, os.PathLike) else schema
     options = {"model": default_model, "name": _store_name(*paths), **options}
     result = api.run_program(partial(extraction.plan, fields, given, quotes), paths, **options)
@@ -157,9 +174,10 @@ _REDUCER_SETTINGS = (
 
 
 def reducer(prompt: str, **settings: Any) -> Callable[[Any, Iterable[Any]], Any]:
-    """For `Job(reducer=...)`. The templates see the key as `reduce_key`, and its values as `inputs`.
+    """Return a reducer for a `Job` that has a model write each key's result.
 
-    A key's result is a text or, with `output={"schema": ...}`, a dict. `settings` are those of a reduce.
+    The template sees the key as `reduce_key`, and its values as `inputs`. The result is a text or, with
+    `output={"schema": ...}`, a dict. `settings` are those of a pipeline's reduce.
     """
     extras.need("llm", "llm.reducer")
     from mrtree.llm.templates import suggestion
@@ -172,6 +190,8 @@ def reducer(prompt: str, **settings: Any) -> Callable[[Any, Iterable[Any]], Any]
 
 
 class _ModelReducer:
+    """The callable that `reducer` returns. Only its settings are pickled."""
+
     uses_model = True
     __name__ = "llm.reducer"
 
@@ -187,6 +207,7 @@ class _ModelReducer:
         return type(self), (self._settings,)
 
     def check(self, options: Options) -> None:
+        """Raise if the model cannot be called with these options."""
         self._plan(options).prompter.client.check()
 
     def dependencies(self, options: Options) -> tuple[Dependency, ...]:
@@ -218,6 +239,8 @@ class _ModelReducer:
 
 @dataclass(frozen=True)
 class _ValuesAsRows:
+    """A key's values as rows, which can be iterated more than once."""
+
     values: Iterable[Any]
 
     def __iter__(self) -> Iterator[Row]:

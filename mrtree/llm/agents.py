@@ -1,4 +1,4 @@
-"""TODO"""
+"""Tools: Python functions that a model may call before it answers."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Tool(Generic[P, R]):
         return pydantic.create_model(self.name, __config__={"extra": "forbid"}, **self._parameters)
 
     def run(self, arguments: str, timeout: float) -> str:
-        """What to tell the model: the result, or the error, which it may be able to put right."""
+        """Call the function with JSON arguments, and return the result or the error as text for the model."""
         future: Future[Any] = Future()
 
         def call() -> None:
@@ -83,7 +83,7 @@ def tool(function: Callable[P, R]) -> Tool[P, R]:
 
 @dataclass(frozen=True)
 class Agent:
-    """Lets a model call `tools` before it answers. On its last turn it can only answer."""
+    """Settings that let a model call `tools` before it answers. On its last turn it can only answer."""
 
     tools: Sequence[Callable[..., Any]]
     max_turns: int = 5
@@ -103,5 +103,6 @@ class Agent:
 
     @property
     def identity(self) -> Any:
+        """What the agent's answers depend on: its tools' descriptions and source code, and its limits."""
         described = [(each.description, each.source) for each in self.by_name.values()]
         return described, self.max_turns, self.max_tool_calls

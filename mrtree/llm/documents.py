@@ -197,7 +197,7 @@ def _markdown(html: str) -> str:
     from markdownify import MarkdownConverter
 
     page = BeautifulSoup(html, "html.parser")
-    plain = {"escape_asterisks": False, "escape_underscores": False}
+    plain: dict[str, Any] = {"escape_asterisks": False, "escape_underscores": False}
     try:
         return str(MarkdownConverter(strip=["img", "a"], heading_style="atx", **plain).convert_soup(page))
     except RecursionError:  # tags that are never closed nest without end. The text is kept, but no layout

@@ -125,7 +125,7 @@ class CountingClient(ModelClient):
         if self._reused:
             yield f"Left out, as already stored: {count(self._reused, 'answer')}."
         if self.limits.budget and cost > self.limits.budget * 1e9:
-            yield f"That is over --budget {dollars(round(self.limits.budget * 1e9))}, so a run would stop part way."
+            yield "That is over --budget, so a run would stop part of the way."
         yield (
             f"Estimated at {_FIELD_TOKENS} tokens for a text field, {_TEXT_TOKENS} for a summary and "
             f"{_LIST_ITEMS} items for a list; filters keep every row, and no two answers are alike."
@@ -139,8 +139,8 @@ class CountingClient(ModelClient):
 def _placeholder(schema: Schema | None, seed: str, items: int, name: str = "") -> Any:
     """Return a made-up answer of a typical size, which differs with the seed."""
     match schema:
-        case {"type": [kind, *_]}:
-            return _placeholder({**schema, "type": kind}, seed, items, name)
+        case {"type": [kind, *_], **rest}:
+            return _placeholder({**rest, "type": kind}, seed, items, name)
         case {"anyOf": [dict() as kind, *_]}:
             return _placeholder(kind, seed, items, name)
         case {"type": "object", "properties": fields}:

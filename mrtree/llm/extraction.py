@@ -203,7 +203,7 @@ class _Extractor:
         """Return an answer's fields, checked against their types. An empty text counts as null."""
         if not isinstance(answer, dict) or answer.keys().isdisjoint(asked["properties"]):
             raise Mismatch(f"the answer must be an object with the fields {', '.join(asked['properties'])}")
-        fields = {}
+        fields: dict[str, Any] = {}
         for name in asked["properties"]:
             if name not in answer and name in self._wanted.required:
                 raise Mismatch(f"the answer has no field {name}")
@@ -251,7 +251,7 @@ class _Extractor:
         return [Row(record, path, trace.answered("extract", record, origins if parts[1:] else [path]), 1)]
 
     def _merge(self, parts: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, _Found]:
-        """Return one value for each field that some part has. Lists are joined, and the model settles conflicts."""
+        """Return a value for each field that some part has. Lists are joined; the model settles conflicts."""
         merged, conflicts = {}, {}
         for name in self._wanted.types:
             candidates: list[_Found] = []

@@ -1,4 +1,4 @@
-"""The optional packages of model jobs. A missing one is named with its install command."""
+"""Checks that an optional extra is installed, and names its install command if it is not."""
 
 from importlib.util import find_spec
 
@@ -17,10 +17,11 @@ _MODULES = {
 
 
 def has(extra: str) -> bool:
-    """This imports nothing."""
+    """Tell whether an extra is installed, without importing it."""
     return all(map(find_spec, _MODULES[extra]))
 
 
 def need(extra: str, purpose: str) -> None:
+    """Raise unless an extra is installed. `purpose` is what the message says needs it."""
     if not has(extra):
         raise MrtreeError(f"{purpose} needs the {extra} extra: pip install 'mrtree[{extra}]'")

@@ -1,4 +1,4 @@
-"""TODO"""
+"""How one operation puts a prompt to its model: the system message, `validate` rules and gleaning."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _VERDICT = schema.record({"should_refine": {"type": "boolean"}, "improvements": 
 
 @dataclass(frozen=True)
 class Reviewer:
+    """The settings of gleaning, in which a model reviews an answer and the first model then improves it."""
+
     rounds: int
     prompt: Template
     condition: Expression | None
@@ -34,8 +36,10 @@ class Reviewer:
 
 @dataclass(frozen=True)
 class Prompter:
+    """Asks one operation's prompts, each with the same model, schema and checks."""
+
     client: ModelClient
-    question: Question  # all but the messages
+    question: Question  # without its messages
     system: str
     rules: tuple[Expression, ...] = ()
     reviewer: Reviewer | None = None
@@ -43,15 +47,16 @@ class Prompter:
 
     @property
     def window(self) -> int:
+        """The model's context window, in tokens."""
         return self.client.window(self.question.model)
 
     @property
     def overhead(self) -> int:
-        """The tokens of a request with an empty prompt."""
+        """The number of tokens in a request with an empty prompt."""
         return request_tokens(self.question.body(list(self._messages("", None)), True))
 
     def room_in(self, window: int) -> int:
-        """The tokens that a request may have, to leave room for its reply."""
+        """Return how many tokens a request may have, leaving room in the window for its reply."""
         settings = self.question.model.settings
         reply = settings.get("max_tokens") or settings.get("max_completion_tokens")
         return window - int(min(reply, window // 2) if reply else min(window // 4, 8192))
@@ -63,9 +68,10 @@ class Prompter:
         scratchpad: str | None = None,
         **changes: Any,
     ) -> Any:
-        """The answer. Rules see it as `output`, over the `known` fields. `changes` are to the question.
+        """Return the model's answer to a prompt. `changes` replace fields of the `Question`.
 
-        With a `scratchpad`, the answer has the new one under `SCRATCHPAD`.
+        Rules see the answer as `output`, merged over the `known` fields. With a `scratchpad`, the answer
+        has the new one under `SCRATCHPAD`.
         """
         question = replace(self.question, messages=self._messages(prompt, scratchpad), **changes)
         if scratchpad is not None and question.schema:
@@ -81,6 +87,7 @@ class Prompter:
         return answer
 
     def validate(self, answer: Any, known: Mapping[str, Any] | None) -> None:
+        """Raise `Mismatch` if the answer fails one of the `validate` rules."""
         for rule in self.rules:
             try:
                 if rule(output=_output(answer, known), input=known):
@@ -99,6 +106,7 @@ class Prompter:
     def _glean(
         self, reviewer: Reviewer, question: Question, answer: Any, output: Callable[[Any], Any]
     ) -> Any:
+        """Have the reviewer judge the answer, and the model improve it, for up to its number of rounds."""
         for turn in range(reviewer.rounds):
             if reviewer.condition and not reviewer.condition(output=output(answer)):
                 break
@@ -139,10 +147,11 @@ def _output(answer: Any, known: Mapping[str, Any] | None) -> Any:
 
 
 def with_context(template: Template, context: str | None, **variables: Any) -> str:
-    """The template's text. Retrieved context goes first, unless the template has a place for it."""
+    """Render a template. Retrieved context goes first, unless the template has a place for it."""
     text = template.render(retrieval_context=context or "", **variables)
     return text if "retrieval_context" in template.uses else prepend_context(text, context)
 
 
 def prepend_context(prompt: str, context: str | None) -> str:
+    """Return the prompt with any retrieved context before it."""
     return prompt if context is None else f"Context that may help:\n{context}\n\n{prompt}"

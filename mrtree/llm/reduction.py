@@ -1,4 +1,9 @@
-"""TODO"""
+"""Has a model read more than fits in one call: a group of rows by a tree or a fold, and a long text in parts.
+
+Every row is in exactly one batch. The requests follow from the rows, the window and the answers alone, so
+running a reduce again makes the same requests, and the store answers those that were paid for. That is how a
+fold resumes at the batch where it stopped, and how a new row redoes only the path above it.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +29,8 @@ from mrtree.text import count
 
 @dataclass(frozen=True)
 class ReducePlan:
+    """The prompts and limits by which each group of one operation is reduced."""
+
     prompter: Prompter
     prompt: Template
     folds: bool = False
@@ -43,7 +50,7 @@ class ReducePlan:
         known: Mapping[str, Any] | None = None,
         context: str | None = None,
     ) -> ReduceResult:
-        """`rows` are read more than once, and there is at least one. `known` are the key's fields."""
+        """Reduce one group. `rows`, never empty, is iterated repeatedly. `known` are the key's fields."""
         group: SequentialReduce | TreeReduce = (SequentialReduce if self.folds else TreeReduce)(
             self, key, known or {}, context, self.prompter.window
         )
@@ -54,6 +61,8 @@ class ReducePlan:
 
 
 class ReduceResult(NamedTuple):
+    """The answer for a group, and how it was reached."""
+
     answer: Any
     levels: int
     origin: trace.Origin
@@ -62,13 +71,15 @@ class ReduceResult(NamedTuple):
 
 
 class ModelCall(NamedTuple):
+    """One call of a reduce, kept for `persist_intermediates` and `enable_observability`."""
+
     prompt: str
     answer: Any
     scratchpad: str
 
 
 class ReduceInput(NamedTuple):
-    """A row, or a model's answer for a run of rows."""
+    """A row, or a model's answer for consecutive rows."""
 
     value: Any
     name: str
@@ -85,6 +96,8 @@ _Batch = list[BatchEntry[ReduceInput]]
 
 @dataclass
 class _GroupReduce:
+    """What a tree and a fold share: measuring rows against the window, and asking about one batch."""
+
     plan: ReducePlan
     key: Any
     known: Mapping[str, Any]
@@ -100,6 +113,7 @@ class _GroupReduce:
     def _ask(
         self, label: str, prompt: str, parts: list[ReduceInput], notes: str | None = None
     ) -> ReduceInput:
+        """Ask about one batch, and return the answer as an input for the next level."""
         prompter = self.plan.prompter
         changes = {"label": f"{prompter.question.label}, {label}", **self.plan.adjust(prompt)}
         answer = prompter.ask(prompt, self.known, notes, **changes)
@@ -119,7 +133,7 @@ class _GroupReduce:
         return {**answer, **self.known} if isinstance(answer, dict) else answer
 
     def _measure(self, render: _Render, part: ReduceInput) -> BatchEntry[ReduceInput]:
-        """With the tokens that it adds to a prompt, which only the template knows."""
+        """Return an input with the tokens that it adds to a prompt, which only the template knows."""
         try:
             alone = render([part])
             return BatchEntry(
@@ -131,7 +145,7 @@ class _GroupReduce:
             return BatchEntry(part, tokens.count(_as_text(part.value)), content_hash(part.value))
 
     def _room(self, render: _Render, sample: BatchEntry[ReduceInput], window: int) -> int:
-        """The tokens that the entries of a batch may have."""
+        """Return how many tokens the entries of a batch may have."""
         try:
             fixed = tokens.count(render([sample.value])) - sample.tokens
         except CallError:
@@ -144,7 +158,7 @@ class _GroupReduce:
         )
 
     def _smaller_window(self, level: int, batch: _Batch, window: int, error: TooLong, render: _Render) -> int:
-        """A window by which the refused batch is cut smaller. Raises if it cannot be."""
+        """Return a window by which a batch that was too long is cut smaller. Raises if it cannot be."""
         if level == len(batch) == 1:
             raise CallError(f"{batch[0].value.name} alone is too long, and needs a split operation: {error}")
         if level > 1 and len(batch) == 2:
@@ -161,14 +175,14 @@ class _GroupReduce:
 
 
 def _corrected_window(error: TooLong, size: int) -> int | None:
-    """The window in estimated tokens, if the server told its own in refusing `size` of them."""
+    """Return the window in estimated tokens, if the server gave its own in refusing `size` of them."""
     if error.limit and error.sent and error.sent > size:
         return _rounded(error.limit * size / error.sent, math.floor)
     return error.limit
 
 
 def _rounded(number: float, to_whole: Callable[[float], int]) -> int:
-    """To one of four steps in each doubling, so that a small change in the data seldom changes it."""
+    """Round to one of four steps in each doubling, so that a small change in the data seldom changes it."""
     return int(2 ** (to_whole(4 * math.log2(max(number, 1))) / 4))
 
 
@@ -197,6 +211,8 @@ repeats, and add up counts.
 
 
 class TreeReduce(_GroupReduce):
+    """Reduces batches of rows side by side, then batches of their results, until one is left."""
+
     _task: str | None = None  # the prompt's own words
     _rows: Iterable[Row] = ()
 
@@ -219,6 +235,7 @@ class TreeReduce(_GroupReduce):
         return (self._measure(self._first_prompt, it) for it in islice(_inputs_of(self._rows), start, stop))
 
     def _level(self, level: int, entries: Callable[[], Iterator[BatchEntry[ReduceInput]]]) -> _Batch:
+        """Return the results of one level of the tree."""
         batches = self._cut(level, entries(), self.window)
         made: _Batch = []
         if level == 1 and not self.plan.prompter.client.known_window(self.plan.prompter.question.model):
@@ -253,7 +270,7 @@ class TreeReduce(_GroupReduce):
         return cut_batches(chain([first], rest), room, most, least=min(level, 2), salt=level)
 
     def _reduce_or_split(self, level: int, window: int, batch: _Batch) -> _Batch:
-        """The batch's answer or, if it is too long after all, those of its parts."""
+        """Return a batch's answer or, if it is too long or is refused, the answers for its parts."""
         if level > 1 and len(batch) == 1:
             return batch
         try:
@@ -277,7 +294,7 @@ class TreeReduce(_GroupReduce):
         return []
 
     def _without_refused_rows(self, level: int, pair: _Batch, error: Refused) -> _Batch:
-        """Return replacements for two partial results whose merge was refused, or raise if no row is to blame."""
+        """Redo two partial results whose merge was refused without the rows to blame, or raise if none is."""
         replaced = [it for entry in pair for it in self._accepted_results(level, entry)]
         if sum(it.value.rows for it in replaced) == sum(it.value.rows for it in pair):
             raise error
@@ -332,6 +349,8 @@ _SCRATCHPAD_TOKENS = 100  # of its instructions and its field
 
 
 class SequentialReduce(_GroupReduce):
+    """Reduces a group as a fold: each batch is read with the result so far, and a scratchpad."""
+
     def reduce(self, rows: Iterable[Row]) -> ReduceInput:
         unread = _inputs_of(rows)
         waiting = deque([next(unread)])
@@ -373,7 +392,7 @@ class SequentialReduce(_GroupReduce):
         notes: int,
         most: int | None,
     ) -> _Batch:
-        """As many rows as fit. One is left `waiting`, if there is one."""
+        """Return as many rows as fit in the next call. Any next row is left in `waiting`."""
         batch = [self._measure(render, waiting.popleft())]
         room = self._room(render, batch[0], self.window) - notes - _SCRATCHPAD_TOKENS - batch[0].tokens
         while part := waiting.popleft() if waiting else next(unread, None):

@@ -1,4 +1,7 @@
-"""TODO"""
+"""Parses DocETL's type strings into JSON Schema, and checks a reply against such a schema.
+
+Servers enforce a schema in part or not at all, so every reply is checked here.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +35,7 @@ class Mismatch(Exception):
 
 
 def record(fields: Mapping[str, Schema]) -> Schema:
+    """Return the schema of an object that has exactly these fields."""
     return {
         "type": "object",
         "properties": dict(fields),
@@ -41,7 +45,7 @@ def record(fields: Mapping[str, Schema]) -> Schema:
 
 
 def parse(written: Any) -> Schema:
-    """One field's type. Raises `ValueError`."""
+    """Return the schema of one field's type, such as "list[str]". Raises `ValueError`."""
     if isinstance(written, dict) and written:  # `{a: str}` without quotes, which YAML reads as a mapping
         return record({str(name): parse(part) for name, part in written.items()})
     if not isinstance(written, str):
@@ -54,6 +58,8 @@ def parse(written: Any) -> Schema:
 
 
 class _TypeParser:
+    """A recursive-descent parser of a type string. `rest` is the text not yet read."""
+
     def __init__(self, text: str) -> None:
         self.text = self.rest = text
 
@@ -88,7 +94,7 @@ class _TypeParser:
 
 
 def conform(value: Any, schema: Schema, path: str = "") -> Any:
-    """`value` with the schema's fields alone, in its order. Raises `Mismatch`."""
+    """Return `value` with only the schema's fields, in the schema's order. Raises `Mismatch`."""
     match schema["type"], value:
         case "object", dict():
             prefix = path and f"{path}."

@@ -1,4 +1,8 @@
-"""TODO"""
+"""Rows, the steps that change them, and the engine's stages for a chain of steps.
+
+Every operator is one or more steps, and every step is a stage. So scheduling, storage, blame and the live
+tree are the engine's, as for any other job.
+"""
 
 from __future__ import annotations
 
@@ -21,15 +25,17 @@ ALL = "_all"
 
 
 class Row(NamedTuple):
+    """One row on its way through the steps. It is stored under this name, so fields can only be added."""
+
     data: Any  # a dict, except in `summarize` and `llm.reducer`
-    name: str  # for messages: its place in the dataset, or its reduce key
+    name: str  # for messages: its file and line, or its reduce key
     origin: trace.Origin
     depth: int = 0  # model-written levels below it
-    note: Any = None  # from one step of an operator to its next
+    note: Any = None  # passed from one step of an operator to the next
 
 
 class RowGroup(Protocol):
-    """A group. It is read from the store each time that it is iterated."""
+    """The rows that share a key. They are read from the store each time that they are iterated."""
 
     def __iter__(self) -> Iterator[Row]: ...
     def __len__(self) -> int: ...
@@ -37,15 +43,15 @@ class RowGroup(Protocol):
 
 @dataclass(frozen=True)
 class Step:
-    """`apply` gives the rows that one row becomes or, if there is a `key`, that one group becomes."""
+    """One pass over the rows. `apply` gives the rows that one row becomes or, with a `key`, one group."""
 
     name: str
     apply: Callable[[Any], Iterable[Row]]
     key: Callable[[Row], Any] | None = None
     version: Any = None  # all that its rows depend on
-    calls_model: bool = False  # it calls a model
-    fresh: bool = False  # and does so again on every run
-    skips_errors: bool = False  # its failures are all tolerated
+    calls_model: bool = False
+    fresh: bool = False  # it runs again on every run
+    skips_errors: bool = False  # all its failures are tolerated
     concurrency: int | None = None  # a lower limit than the job's
     dependencies: tuple[Dependency, ...] = ()
     sees_failures: bool = False  # it reads `context.failed_inputs`
@@ -53,12 +59,12 @@ class Step:
 
 
 def one_group(row: Row) -> str:
-    """The key of a step that sees all the rows, in order."""
+    """Return the same key for every row, for a step that sees all the rows in order."""
     return ALL
 
 
 def stages(first: Step, each: str, steps: Sequence[Step], client: ModelClient) -> tuple[Stage, ...]:
-    """`first` is applied to what the engine reads, by `each`."""
+    """Return the engine's stages for a chain of steps. `first` gets what the engine reads by `each`."""
     chain = [first, *steps]
     return tuple(
         _stage(step, each if step is first else "group" if step.key else "pair", following, client)
@@ -67,6 +73,8 @@ def stages(first: Step, each: str, steps: Sequence[Step], client: ModelClient) -
 
 
 def _stage(step: Step, each: str, following: Step | None, client: ModelClient) -> Stage:
+    """Return a step's stage, whose pairs are keyed as the `following` step needs them."""
+
     def call(*arguments: Any) -> Iterator[tuple[Any, Any]]:
         for row in step.apply(arguments[-1]):
             if following:
@@ -107,6 +115,7 @@ def _stage(step: Step, each: str, following: Step | None, client: ModelClient) -
 
 
 def depth(rows: Iterator[tuple[Any, Any]]) -> int:
+    """Return the most levels of model answers below any row of a result."""
     return max((trace.ResultKey(*key).depth for key, _ in rows), default=0)
 
 
@@ -116,7 +125,7 @@ def run_in_memory(
     client: ModelClient,
     failed: Callable[[Step, str, Exception], None],
 ) -> list[Row]:
-    """The same steps inside one call and in memory: for --dry-run, and for what a retriever indexes."""
+    """Run steps inside this call, without the engine: for --dry-run, and for what a retriever indexes."""
 
     def attempt(step: Step, name: str, function: Callable[[], Iterable[Any]]) -> list[Any]:
         try:

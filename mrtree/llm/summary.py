@@ -58,7 +58,8 @@ all: keep what any of them found, join what repeats, and add up counts. {_CITING
 </report>
 {{% endfor %}}"""
 _ONE_DOCUMENT = """\
-{{ reduce_key.task }} Work from the notes below, on its parts in order. Use at most {{ reduce_key.words }} words.
+{{ reduce_key.task }} Work from the notes below, on its parts in order. \
+Use at most {{ reduce_key.words }} words.
 {% for note in inputs %}
 {{ note.text }}
 {% endfor %}"""
@@ -193,7 +194,7 @@ class _Summarizer:
         return [Row(self._section("path", first.name, text), first.name, origin, depth)]
 
     def _write_report(self, rows: RowGroup) -> Iterator[Row]:
-        """Yield the report on a group of notes. If the model refused some, also yield a row for each document."""
+        """Yield the report on a group of notes. After a refusal, also yield a row for each document."""
         notes, quoted = dict[str, Note](), set[str]()
         for row in rows:
             notes.setdefault(row.name, row.data._replace(text=""))

@@ -1,4 +1,8 @@
-"""TODO"""
+"""The user's Jinja templates, field paths and Python expressions, and the locations that errors in them name.
+
+Each is checked when the pipeline is read, and evaluated on rows. Templates run in Jinja's sandbox, and
+a row's text is only ever a value in one, never its source.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,8 @@ KeyPath = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class ConfigLocation:
+    """Where a setting stands in a pipeline. `location / "key"` is the location of a setting below it."""
+
     file: str = ""  # none in the Python form
     lines: Mapping[KeyPath, int] = field(default_factory=dict)
     path: KeyPath = ()
@@ -33,6 +39,7 @@ class ConfigLocation:
         return replace(self, path=(*self.path, part))
 
     def named(self, owner: str) -> ConfigLocation:
+        """Return this location under a name that messages use in place of its path."""
         return replace(self, owner=owner, owned=len(self.path))
 
     def __str__(self) -> str:
@@ -45,14 +52,16 @@ class ConfigLocation:
         return ": ".join(filter(None, [self.file + line, setting]))
 
     def message(self, message: str) -> str:
+        """Return a message that starts with this location."""
         return printable(": ".join(filter(None, [str(self), message])))
 
     def error(self, message: str) -> UsageError:
+        """Return the error for a mistake at this location."""
         return UsageError(self.message(message))
 
 
 def suggestion(wrong: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Return the end of a message about an unknown name: the closest known name, or all of them."""
     names = list(known)
     if close := difflib.get_close_matches(str(wrong), names, 1):
         return f"did you mean {close[0]!r}?"
@@ -76,7 +85,10 @@ _LENIENT = _Sandbox(undefined=jinja2.ChainableUndefined)
 
 
 class Template:
-    """`needs` are the variables that it must use. With `appends`, a plain text gets those after it."""
+    """A checked Jinja template. It must use the variables in `needs`, and may use those in `may_use`.
+
+    With `appends`, a text that has no Jinja in it gets the needed variables added at its end.
+    """
 
     def __init__(
         self,
@@ -110,23 +122,23 @@ class Template:
             raise CallError(self.location.message(_cause(error))) from None
 
     def instructions(self, **variables: Any) -> str:
-        """Its own words, without any rows."""
+        """Return the template's own words, rendered without any rows."""
         try:
             return _LENIENT.from_string(self._source).render(variables, inputs=[])
         except Exception:  # it computes with its rows: an average, say
             return _TAGS.sub("", self._source)
 
     def fields(self, guarded: bool = False) -> list[str]:
-        """The fields of rows that it reads. Without `guarded`, only those that it cannot do without."""
+        """Return the row fields that it reads. Without `guarded`, leave out those that it tests for first."""
         return _fields(self._tree, _ROWS, "inputs", guarded)
 
     def results_fields(self) -> list[str]:
-        """Likewise, of earlier results."""
+        """Return the fields of earlier results that it reads without testing for them."""
         return _fields(self._tree, ("output",), "outputs", False)
 
 
 class FieldPath:
-    """A field of a row, or a path into one such as `author.name` or `tags[0]`."""
+    """The name of a row's field, or a path into one such as `author.name` or `tags[0]`."""
 
     def __init__(self, text: str, location: ConfigLocation) -> None:
         self.text = text
@@ -152,7 +164,7 @@ class FieldPath:
 
 
 class Expression:
-    """A Python expression. It is the pipeline's own code, as trusted as a `code_map`."""
+    """A checked Python expression. It is the pipeline's own code, as trusted as a `code_map`."""
 
     def __init__(self, source: str, location: ConfigLocation, variables: Collection[str]) -> None:
         self.source = source.strip()
@@ -178,7 +190,7 @@ class Expression:
             raise CallError(self.location.message(_cause(error))) from None
 
     def fields(self, variable: str) -> list[str]:
-        """The `x` of each `variable["x"]`, unless an `in` or a `get` looks for it first."""
+        """Return the `x` of each `variable["x"]`, unless an `in` or a `get` looks for it first."""
         everything = list(ast.walk(self._tree))
         strings = [node.value for node in everything if isinstance(node, ast.Constant)]
         read = [
@@ -202,6 +214,7 @@ def _cause(error: Exception) -> str:
 
 
 def _fields(tree: nodes.Template, rows: Collection[str], many: str, guarded: bool) -> list[str]:
+    """Return the fields that a template reads of the variables `rows`, and of the elements of `many`."""
     loops = [loop for loop in tree.find_all(nodes.For) if _is(loop.iter, many)]
     scopes = [(tree, name) for name in rows] + [(loop, getattr(loop.target, "name", "")) for loop in loops]
     read = [name for scope, row in scopes for name in _read(scope, row, many)]

@@ -1,4 +1,10 @@
-"""TODO"""
+"""Estimates token counts without a tokenizer, and cuts texts and sequences to fit a number of tokens.
+
+The count depends on the text alone, never on what a server reported, since the same batches must come out on
+every run. It is a weighted count of bytes, a little high for English and code. Digits and other scripts weigh
+more, since "bytes / 4" is several times too low for them. Where it is still too low, the server's error
+corrects it.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +22,7 @@ _MOST_CHARACTERS = 5  # in a token
 
 
 def count(text: str) -> int:
+    """Return the estimated number of tokens in a text."""
     data = text.encode(errors="replace")
     others = len(data.translate(None, _LETTERS))
     wide = len(data) - len(text.encode("ascii", "ignore"))
@@ -24,7 +31,7 @@ def count(text: str) -> int:
 
 
 def split(text: str, most: int) -> Iterator[str]:
-    """Parts of at most `most` tokens that join to `text`. Each ends a paragraph or a word if it can."""
+    """Yield parts of at most `most` tokens that join to `text`. Each ends a paragraph or a word if it can."""
     start = 0
     while start < len(text):
         ahead = text[start : start + most * _MOST_CHARACTERS + 1]
@@ -46,9 +53,11 @@ _FULL = 0.6
 
 
 class BatchEntry(NamedTuple, Generic[T]):
+    """A value to put in a batch, with its size."""
+
     value: T
     tokens: int
-    fingerprint: bytes  # stands for its content. Above the rows, that of the last row below it
+    fingerprint: bytes  # of its content or, for a partial result, of the last row below it
 
 
 def cut_batches(
@@ -58,9 +67,11 @@ def cut_batches(
     least: int = 1,
     salt: int | None = None,
 ) -> Iterator[list[BatchEntry[T]]]:
-    """Batches of at most `tokens` and `most` entries, unless `least` entries are more. The last may be short.
+    """Yield batches of at most `tokens` and `most` entries, but of `least` entries except for the last.
 
-    Without a `salt`, each is as full as it can be. No more than one batch is held.
+    Without a `salt`, each batch is as full as it can be. With one, a batch ends after the entry with the
+    smallest hash among those that leave it at least 60% full. A new entry then changes its own batch and now
+    and then a neighbour, where cuts by position would change every later one, each a call to pay for again.
     """
     held: list[BatchEntry[T]] = []
     total = 0
@@ -77,6 +88,7 @@ def cut_batches(
 
 
 def _end(fitting: list[BatchEntry[T]], tokens: float, most: int | None, least: int, salt: int | None) -> int:
+    """Return how many of the entries that fit go into the next batch."""
     if salt is None:
         return len(fitting)
     totals = enumerate(accumulate(entry.tokens for entry in fitting), 1)

@@ -1,4 +1,8 @@
-"""TODO"""
+"""Records what each answer was made from, and draws that for `mrtree why`.
+
+An `Origin` is an input's name, a model's answer with the origins of what it read, or the key under which such
+an answer is stored. A row carries its origin along. A reduce stores its own, so that a row stays small.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,8 @@ _SHOWN = 240  # characters of an answer
 
 
 class Answered(NamedTuple):
+    """The start of a model's answer, and the origins of what it read. It is stored under this name."""
+
     label: str
     text: str
     below: tuple[Origin, ...]
@@ -34,11 +40,13 @@ class ResultKey(NamedTuple):
 
 
 def answered(label: str, answer: Any, below: Iterable[Origin]) -> Answered:
+    """Return the origin of an answer."""
     text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
     return Answered(label, shorten(" ".join(text.split()), _SHOWN), tuple(below))
 
 
 def store(keep: Keep, origin: Origin, key: bytes | None = None) -> str | bytes:
+    """Store an origin that is an answer, or any origin under `key`, and return what stands for it."""
     if not isinstance(origin, Answered) and key is None:
         return origin
     key = key or content_hash("origin", origin)
@@ -47,20 +55,20 @@ def store(keep: Keep, origin: Origin, key: bytes | None = None) -> str | bytes:
 
 
 def key_for(key: Any) -> bytes:
-    """Where `llm.reducer` keeps the origin of a key's result, since the job's rows have no room for it."""
+    """Return where `llm.reducer` stores the origin of a key's result. The job's rows have no room for it."""
     return content_hash("origin of", key)
 
 
 def name_of(key: Any) -> str:
-    """A reduce key as it is typed after `mrtree why ID`."""
+    """Return a reduce key as it is typed after `mrtree why ID`."""
     return ", ".join(map(name_of, key)) if isinstance(key, tuple) else str(key)
 
 
 def lines(look_up: LookUp, key_text: str | None, rows: Iterable[tuple[Any, Any]]) -> Iterator[str] | None:
-    """The chain of answers from the row called `key_text` down to the documents, as printable lines.
+    """Return lines that draw the answers from the row called `key_text` down to the documents.
 
-    If no row is called so, but a document is, the chains that lead to it. Without `key_text`, those of all
-    rows. None if nothing matches. `rows` are those of the job's result, and are read once.
+    If no row has that name but a document has, they show the paths to that document. Without `key_text`,
+    they cover all rows. Returns None if nothing matches. `rows` are the job's result, and are read once.
     """
     roots: list[tuple[str, Origin]] = []
     for key, _ in rows:
@@ -87,6 +95,7 @@ def _load(look_up: LookUp, origin: Origin) -> str | Answered:
 
 
 def _paths_to(look_up: LookUp, origin: Origin, location: str | None) -> Origin | None:
+    """Return an origin with only the branches that lead to one input, or None if none does."""
     if isinstance(node := _load(look_up, origin), str):
         return node if node == location else None
     below = tuple(filter(None, (_paths_to(look_up, child, location) for child in node.below)))

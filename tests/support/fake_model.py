@@ -32,6 +32,7 @@ class Error:
     message: str = "no"
     headers: dict = field(default_factory=dict)
     fields: dict = field(default_factory=dict)
+    body: object = None  # in place of OpenAI's usual form
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Call:
 
     @property
     def prompt(self):
-        return self.body["messages"][1]["content"]
+        return self.body["messages"][:2][-1]["content"]
 
     @property
     def system(self):
@@ -67,6 +68,12 @@ class Call:
     @property
     def text(self):
         return "\n".join(message["content"] or "" for message in self.body["messages"])
+
+    @property
+    def document(self):
+        """The text that `summarize` or `extract` put in the prompt."""
+        match = re.search(r"<document.*?>\n(.*)\n</document>", self.prompt, re.DOTALL)
+        return match[1] if match else ""
 
     @property
     def marks(self):
@@ -86,8 +93,17 @@ class Call:
     def usual(self, schema=None):
         """The default answer."""
         match schema or self.schema:
+            case {"type": [kind, *_], **rest}:
+                return self.usual({"type": kind, **rest})
+            case {"anyOf": [kind, *_]}:
+                return self.usual(kind)
+            case {"format": "date"}:
+                return "2025-03-10"
             case {"type": "object", "properties": fields}:
-                return {name: self.usual(kind) for name, kind in fields.items()}
+                quote = " ".join(self.document.split()[:3])
+                return {
+                    name: quote if name.endswith("_quote") else self.usual(it) for name, it in fields.items()
+                }
             case {"type": "array", "items": kind}:
                 return [self.usual(kind)]
             case {"enum": values}:
@@ -111,7 +127,7 @@ class FakeModel(ThreadingHTTPServer):
 
     request_queue_size = 1024
 
-    def __init__(self, reply=lambda call: None, delay=0.0, window=None, tells_window=False):
+    def __init__(self, reply=lambda call: None, delay=0.0, window=None, tells_window=False, slots=1024):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.reply = reply
@@ -120,6 +136,9 @@ class FakeModel(ThreadingHTTPServer):
         self.window = window  # in tokens of `bytes_per_token`
         self.bytes_per_token = 4
         self.tells_window = tells_window
+        self.cuts_to = None  # the tokens kept of a prompt over the window, which is then no error
+        self.pages = {}  # what other paths answer: JSON, an `Error`, or a function that gives one
+        self.slots = threading.Semaphore(slots)
         self.calls = []
         self.embeddings = []
         self.in_flight = self.most_in_flight = 0
@@ -148,11 +167,15 @@ class FakeModel(ThreadingHTTPServer):
 
     def chat(self, call):
         size = len(call.text.encode()) // self.bytes_per_token
-        if self.window and size > self.window:
+        if self.window and size > self.window and self.cuts_to:
+            size, last = self.cuts_to, call.body["messages"][-1]
+            last["content"] = last["content"][-size * self.bytes_per_token :]
+        elif self.window and size > self.window:
             told = f"This model's maximum context length is {self.window} tokens. However, your messages"
             return Error(400, f"{told} resulted in {size} tokens.", {}, {"code": "context_length_exceeded"})
         reply = self.reply(call)
-        time.sleep(self.delay)
+        with self.slots:
+            time.sleep(self.delay)
         if isinstance(reply, Error):
             return reply
         if not isinstance(reply, Choice):
@@ -187,12 +210,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         meta = {"n_ctx": self.server.window} if self.server.tells_window else {}
-        self._send({"data": [{"id": "fake", "meta": meta}]})
+        page = self.server.pages.get(self.path, {"data": [{"id": "fake", "meta": meta}]})
+        self._send(page() if callable(page) else page)
 
     def do_POST(self):
         server, length = self.server, int(self.headers["Content-Length"])
         if len(data := self.rfile.read(length)) < length:
             raise ConnectionError
+        if self.path in server.pages:
+            return self.do_GET()
         headers = {name.lower(): value for name, value in self.headers.items()}
         call = Call(self.path, json.loads(data), headers, time.monotonic())
         is_chat = "messages" in call.body
@@ -204,12 +230,13 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.in_flight -= 1
         call.ended, call.status = time.monotonic(), getattr(reply, "status", 200)
-        self._send(reply)
+        return self._send(reply)
 
     def _send(self, reply):
         status, headers = getattr(reply, "status", 200), getattr(reply, "headers", {})
-        body = {"error": {"message": reply.message, **reply.fields}} if isinstance(reply, Error) else reply
-        data = json.dumps(body).encode()
+        if isinstance(reply, Error):
+            reply = reply.body or {"error": {"message": reply.message, **reply.fields}}
+        data = json.dumps(reply).encode()
         self.send_response(status)
         for name, value in {
             "Content-Type": "application/json",

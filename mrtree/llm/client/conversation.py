@@ -70,7 +70,7 @@ class Question:
 
 
 def converse(question: Question, exchange: Exchange, server: Server) -> Any:
-    """Exchange messages with the model until it gives an acceptable answer. Raises `CallError` if it won't."""
+    """Exchange messages with the model until it gives an acceptable answer, or raise `CallError`."""
     messages, agent = list(question.messages), question.agent
     formats = _FormatChoice(question, server)
     turns = tool_calls = rejections = 0

@@ -92,7 +92,8 @@ RULES = (
     ReplyRule(
         "prompt too long",
         _FAILED,
-        r"context.(length|size|window|limit)|maximum model length|(prompt|input|string).{0,20}too.(long|large)"
+        r"context.(length|size|window|limit)|maximum model length"
+        r"|(prompt|input|string).{0,20}too.(long|large)"
         r"|too many (input )?tokens|exceeds the maximum number of tokens|request too large"
         r"|max_new_tokens` must be",
         Meaning.TOO_LONG,

@@ -1,7 +1,11 @@
-"""A DocETL pipeline as a `Program`.
+"""Runs pipelines in DocETL's YAML format.
 
-The coordinator and each worker build their own, so building is quick, reads no dataset and calls nothing.
-Every mistake that the text of a pipeline can show is raised here, with its place.
+The coordinator and each worker build their own plan, so building is quick, reads no dataset and calls no
+model. Every mistake that a pipeline's text can show is raised then, with its line.
+
+config      the file and its settings          compiler          from settings to a plan
+datasets    where rows come from               scope             what operators share
+retrieval   search and sampling                model_operators, data_operators   the operators
 """
 
 from __future__ import annotations
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def build(path: str, options: Options) -> Plan:
+    """Return the plan of the pipeline in a YAML file."""
     extras.need("llm", "a pipeline")
     from mrtree.llm.pipeline.compiler import compile_pipeline
     from mrtree.llm.pipeline.config import load

@@ -1,4 +1,4 @@
-"""TODO"""
+"""Turns a pipeline's settings, from YAML or Python, into chains of steps and then into a plan."""
 
 from __future__ import annotations
 
@@ -46,6 +46,7 @@ _NOT_IN_CACHE_KEYS = {"timeout", "max_retries_per_timeout", "skip_on_error", "ag
 def read_operation(
     given: Mapping[str, Any], location: ConfigLocation, ignored: list[str]
 ) -> tuple[config.OperationConfig, ConfigLocation]:
+    """Check one operation's settings, and return them with their location."""
     if isinstance(name := given.get("name"), str):
         location = location.named(f"operation {name!r}")
     kind = given.get("type")
@@ -62,7 +63,7 @@ def read_operation(
 
 @dataclass(frozen=True)
 class _Chain:
-    """A dataset, and all that is done to it up to the end of some step of the pipeline."""
+    """A dataset, and all the steps applied to it up to the end of some step of the pipeline."""
 
     dataset: Dataset
     steps: list[Step]
@@ -70,6 +71,8 @@ class _Chain:
 
 
 class Compiler:
+    """Builds a pipeline's chains: `main` for its result, and one for each retriever."""
+
     def __init__(
         self,
         given: Any,
@@ -104,7 +107,7 @@ class Compiler:
             self.notices.append(f"mrtree has no use for DocETL's {', '.join(dict.fromkeys(self._ignored))}")
 
     def _source(self, name: str, before: int, location: ConfigLocation) -> _Chain:
-        """A step before the one numbered `before`, or a dataset."""
+        """Return the chain of a dataset, or of a pipeline step before the one numbered `before`."""
         earlier = {step.name: at for at, step in enumerate(self.settings.pipeline.steps[:before])}
         if name in earlier:
             return self._through(earlier[name])
@@ -114,6 +117,7 @@ class Compiler:
         return self._from(name, self.settings.datasets[name], (self.location / "datasets" / name))
 
     def _from(self, name: str, settings: config.DatasetConfig, location: ConfigLocation) -> _Chain:
+        """Start a chain from a dataset and its parsers."""
         dataset = Dataset(name, settings, location.named(f"dataset {name!r}"), self.options, self._reader)
         fields = KnownFields()
         tools = {
@@ -128,6 +132,7 @@ class Compiler:
         return self.chains[-1]
 
     def _through(self, number: int) -> _Chain:
+        """Return the chain that ends with the pipeline step of this number."""
         step, location = self.settings.pipeline.steps[number], self.location / "pipeline" / "steps" / number
         self._used.add(number)
         if step.input:
@@ -149,6 +154,7 @@ class Compiler:
     def _steps(
         self, op: config.OperationConfig, location: ConfigLocation, fields: KnownFields, number: int
     ) -> Iterator[Step]:
+        """Yield the steps of one operation, each with the hash of all that its rows depend on."""
         settings, retrieved = self.settings, []
 
         def retriever(name: str, where: ConfigLocation) -> Retriever:
@@ -184,7 +190,7 @@ class Compiler:
             )
 
     def _retriever(self, name: str, before: int, used_at: ConfigLocation) -> tuple[Retriever, bytes]:
-        """With what stands for all that it finds, but for the content of files, which is in `depends`."""
+        """Return a retriever, and the hash of its settings. Its files are in the plan's `depends`."""
         if name not in self.settings.retrievers:
             raise used_at.error(
                 f"no retriever is called {name!r}; {suggestion(name, self.settings.retrievers)}"
@@ -239,6 +245,7 @@ def _defaults(settings: config.PipelineConfig, location: ConfigLocation) -> Mode
 
 
 def compile_pipeline(given: Any, location: ConfigLocation, options: Options) -> Plan:
+    """Return the plan of a pipeline."""
     if options.each:
         raise UsageError("--each is not for a pipeline, whose dataset says how it is read")
     compiler = Compiler(given, location, options, ModelClient)

@@ -1,4 +1,4 @@
-"""TODO"""
+"""Reads a pipeline's YAML file into checked settings. A key that is not declared here is refused by name."""
 
 from __future__ import annotations
 
@@ -17,13 +17,15 @@ from mrtree.text import shorten
 
 
 class ConfigSection(BaseModel):
+    """A mapping in a pipeline's settings. Each subclass declares the keys of one."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
     # Keys that only steer DocETL's optimiser, checkpoints or threads. They get a notice.
     ignored: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def read(cls, given: Any, location: ConfigLocation, ignored: list[str]) -> Self:
-        """Raises `UsageError`. The idle keys that were given are added to `idle`."""
+        """Check settings, or raise `UsageError`. Keys that have no effect are added to `ignored`."""
         if isinstance(given, Mapping):
             ignored += [key for key in given if key in cls.ignored]
             given = {
@@ -59,7 +61,7 @@ _REFUSED = dict.fromkeys(
 
 
 def _keys(section: Any, path: Sequence[str | int]) -> list[str]:
-    """The keys of the section at `path`."""
+    """Return the keys of the section at `path`."""
     for part in path:
         if part in section.model_fields:
             section = _section_in(section.model_fields[part].annotation) or section
@@ -135,6 +137,8 @@ class OperationConfig(ConfigSection):
 
 
 class ModelOperationConfig(OperationConfig):
+    """The keys of every operation that calls a model."""
+
     model: Name | None = None
     timeout: Annotated[float, Field(gt=0)] = 120
     max_retries_per_timeout: Tries = 2
@@ -149,6 +153,8 @@ class ModelOperationConfig(OperationConfig):
 
 
 class PromptOperationConfig(ModelOperationConfig):
+    """The further keys of map, filter and reduce."""
+
     limit: Count | None = None
     retriever: Name | None = None
     save_retriever_output: bool = False
@@ -378,6 +384,7 @@ class PipelineConfig(ConfigSection):
 
 
 def load(path: str) -> tuple[Any, ConfigLocation]:
+    """Return a YAML file's content, and a location that knows the line of each setting."""
     nearby = os.path.relpath(path)
     location = ConfigLocation(path if nearby.startswith("..") else nearby)
     try:
@@ -402,7 +409,7 @@ def load(path: str) -> tuple[Any, ConfigLocation]:
 def _lines(
     node: yaml.Node, path: KeyPath, location: ConfigLocation, seen: set[int]
 ) -> Iterator[tuple[KeyPath, int]]:
-    """The line of each setting. Raises on a key that is given twice, where YAML would keep only the last."""
+    """Yield the line of each setting. Raises on a repeated key, of which YAML would keep the last."""
     if id(node) in seen or isinstance(node.value, str):  # an alias has its lines where it was defined
         return
     seen.add(id(node))

@@ -1,4 +1,7 @@
-"""TODO"""
+"""The operators that call no model: code_map, code_filter, code_reduce, split, gather and unnest.
+
+Each is a function from its settings and an `OperatorScope` to the steps that carry it out.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from mrtree.llm.templates import ConfigLocation, FieldPath
 
 
 def function_in(source: str, location: ConfigLocation, name: str) -> Callable[..., Any]:
-    """The function that `source` defines. The source is run once in each process."""
+    """Run the user's source code, and return the function of this name that it defines."""
     file = f"<{location}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for tracebacks
     namespace: dict[str, Any] = {}
@@ -34,6 +37,7 @@ def function_in(source: str, location: ConfigLocation, name: str) -> Callable[..
 
 
 def code_map(op: config.CodeMapConfig, scope: OperatorScope) -> list[Step]:
+    """Add to each row the fields that the user's `transform` returns."""
     transform = _dict_transform(op, scope)
 
     def apply(row: Row) -> list[Row]:
@@ -45,12 +49,14 @@ def code_map(op: config.CodeMapConfig, scope: OperatorScope) -> list[Step]:
 
 
 def code_filter(op: config.CodeConfig, scope: OperatorScope) -> list[Step]:
+    """Keep the rows for which the user's `transform` is true."""
     keeps = function_in(op.code, scope.location / "code", "transform")
     step = Step(op.name, lambda row: [row] if keeps(row.data) else [])
     return [step, *([first(op.name, op.limit)] if op.limit else [])]
 
 
 def code_reduce(op: config.CodeReduceConfig, scope: OperatorScope) -> list[Step]:
+    """Make one row of each group with the user's `transform`."""
     grouping = Grouping(op.reduce_key, scope)
     transform = _dict_transform(op, scope)
 
@@ -82,6 +88,7 @@ def _dict_transform(op: config.CodeConfig, scope: OperatorScope) -> Callable[[An
 
 
 def split(op: config.SplitConfig, scope: OperatorScope) -> list[Step]:
+    """Cut each row's text into chunks, with a row for each."""
     lookup, sizes, location = (
         scope.lookup(op.split_key, "split_key"),
         op.method_kwargs,
@@ -102,7 +109,7 @@ def split(op: config.SplitConfig, scope: OperatorScope) -> list[Step]:
     scope.fields.write(names)
 
     def identify(rows: RowGroup) -> Iterator[Row]:
-        """An id comes from the row's content, not its place, so that a new row changes no other's."""
+        """Give each row an id from its content, not its position, so that a new row changes no other's."""
         seen: Counter[bytes] = Counter()
         for row in rows:
             seen[content := content_hash(row.data)] += 1
@@ -133,6 +140,7 @@ def split(op: config.SplitConfig, scope: OperatorScope) -> list[Step]:
 
 
 def gather(op: config.GatherConfig, scope: OperatorScope) -> list[Step]:
+    """Add to each chunk of a document a text that shows it among its neighbours."""
     content, document, order = (
         scope.lookup(getattr(op, key), key) for key in ("content_key", "doc_id_key", "order_key")
     )
@@ -191,7 +199,7 @@ def _position(order: FieldPath, row: Row) -> Any:
 
 
 def _parts(side: config.SideConfig, count: int) -> Iterator[config.MiddleConfig | None]:
-    """How each of a side's chunks is shown. None if it is skipped."""
+    """Yield how each of a side's chunks is shown, or None if it is skipped."""
     head, tail = (int(end.count) if end else 0 for end in (side.head, side.tail))
     return (
         side.head if at < head else side.tail if at >= count - tail else side.middle for at in range(count)
@@ -199,7 +207,7 @@ def _parts(side: config.SideConfig, count: int) -> Iterator[config.MiddleConfig 
 
 
 def _enter(outline: dict[int, str], headers: Sequence[Any]) -> list[str]:
-    """A line that names the sections in which a chunk begins, if any. `outline` moves past the chunk."""
+    """Return a line that names the sections in which a chunk begins, if any, and move `outline` past it."""
     try:
         found = [(int(header["level"]), str(header["header"])) for header in headers]
     except (KeyError, TypeError, ValueError):
@@ -219,6 +227,7 @@ _NESTED = (list, tuple, dict)
 
 
 def unnest(op: config.UnnestConfig, scope: OperatorScope) -> list[Step]:
+    """Turn a list field into one row for each element, or a mapping into fields."""
     key, lookup = op.unnest_key, scope.lookup(op.unnest_key, "unnest_key")
     depth = (op.depth or math.inf) if op.recursive else 1
 

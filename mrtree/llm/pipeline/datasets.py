@@ -1,4 +1,4 @@
-"""TODO"""
+"""A pipeline's datasets (files of records, folders of documents, rows written in place) and their parsers."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from mrtree import formats
 from mrtree.errors import CallError, MrtreeError
+from mrtree.formats import manifests
 from mrtree.llm import extras
 from mrtree.llm.documents import DocumentReader, name_of
 from mrtree.llm.pipeline import config
@@ -33,6 +34,8 @@ _FOLDER_FIELDS = ("path", "filename", "text")
 
 
 class Dataset:
+    """Where a chain's rows come from. `kind` is "records", "folder" or "memory"."""
+
     def __init__(
         self,
         name: str,
@@ -83,7 +86,7 @@ class Dataset:
 
         def read(argument: Any) -> Iterable[Row]:
             source = context.source()
-            return self.rows_of(argument, f"{source.name}:{source.line}")
+            return self.rows_of(argument, f"{source.path}:{source.line}")
 
         version = self.kind, self.path or self._settings.path, self.has_documents and self._reader.version
         return Step(self.name, read, version=version, dependencies=self._reader.dependencies)
@@ -100,11 +103,18 @@ class Dataset:
         return (Row(dict(record), name, name) for name, record in named)
 
     def rows(self, failed: Callable[[str, str], None]) -> Iterator[Row]:
-        """Yield all the rows, read here and not by the engine. `failed` gets each failure's input and cause."""
+        """Yield all the rows, without the engine. `failed` gets each failure's input and cause."""
         if not self.path:
             yield from self.rows_of(None, "")
             return
-        listing = Listing([self.path], Options(allow_empty=True), values=False, never=(), spool=os.devnull)
+        listing = Listing(
+            [self.path],
+            Options(allow_empty=True),
+            values=False,
+            never=(),
+            spool=os.devnull,
+            read_rows=manifests.rows,
+        )
         for name in (name for page in listing.pages() for name in page.names):
             try:
                 if self.kind == "records":
@@ -125,6 +135,7 @@ class Dataset:
                 yield from self.rows_of(record, f"{name}:{formats.line_of(None, self.each, offset)}")
 
     def check(self, fields: KnownFields) -> None:
+        """Raise if the dataset is missing, or if no row has a field that the pipeline needs."""
         if self.path and not is_url(self.path) and not os.path.exists(self.path):
             raise MrtreeError((self.location / "path").message(f"there is no {self.path} in {os.getcwd()}"))
         # What cannot be read is left for the engine to report, with the rest of its kind.
@@ -139,6 +150,7 @@ def parser(
     fields: KnownFields,
     reader: DocumentReader,
 ) -> Step:
+    """Return the step for an entry of `parsing`, which reads a file that a row names, or runs code."""
     arguments = dict(given)
     name = str(arguments.pop("function", ""))
     arguments.update(arguments.pop("function_kwargs", None) or {})

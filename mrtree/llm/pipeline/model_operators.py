@@ -1,4 +1,7 @@
-"""TODO"""
+"""The operators that call a model: map, filter, parallel_map, reduce and resolve.
+
+Each is a function from its settings and an `OperatorScope` to the steps that carry it out.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,7 @@ from mrtree.text import shorten
 
 
 def map_(op: config.MapConfig, scope: OperatorScope) -> list[Step]:
+    """Add fields that a model writes to each row."""
     steps = [first(op.name, op.limit)] if op.limit else []
     if op.prompt is None and op.output is None and op.drop_keys:
         scope.fields.drop(op.drop_keys)
@@ -52,6 +56,7 @@ def map_(op: config.MapConfig, scope: OperatorScope) -> list[Step]:
 
 
 def filter_(op: config.FilterConfig, scope: OperatorScope) -> list[Step]:
+    """Keep the rows for which a model answers true."""
     fields = scope.types(op.output)
     deciding = [name for name in fields if name != "_short_explanation"]
     if len(deciding) != 1 or fields[deciding[0]]["type"] != "boolean":
@@ -75,7 +80,7 @@ def filter_(op: config.FilterConfig, scope: OperatorScope) -> list[Step]:
         return False
 
     def enough(rows: RowGroup) -> Iterator[Row]:
-        """The rows up to the last that is needed. The next step has their verdicts from the memo."""
+        """Yield rows up to the last that is needed. The next step finds their answers in the store."""
         missing, unread = op.limit or 0, iter(rows)
         while batch := list(islice(unread, min(missing, 1000))):
             missing -= sum(scope.client.threads.map(passes, batch))
@@ -88,6 +93,7 @@ def filter_(op: config.FilterConfig, scope: OperatorScope) -> list[Step]:
 
 
 def parallel_map(op: config.ParallelMapConfig, scope: OperatorScope) -> list[Step]:
+    """Add fields to each row from several prompts, which are asked side by side."""
     fields = scope.types(op.output)
     covered = [name for branch in op.prompts for name in branch.output_keys]
     if odd := [name for name in [*fields, *covered] if covered.count(name) != 1 or name not in fields]:
@@ -136,6 +142,7 @@ def parallel_map(op: config.ParallelMapConfig, scope: OperatorScope) -> list[Ste
 def _row_answerer(
     op: config.PromptOperationConfig, source: str, prompter: Prompter, scope: OperatorScope
 ) -> Callable[[Row, int], Row]:
+    """Return a function from a row and a sample number to the row with the model's answer."""
     context_of = scope.context(op, "input")
     template = scope.template(source, "prompt", [], "input", "retrieval_context")
     if not template.is_template:
@@ -171,7 +178,7 @@ def _without(row: Row, names: Sequence[str]) -> Row:
 
 
 def _batch_steps(op: config.MapConfig, source: str, prompter: Prompter, scope: OperatorScope) -> list[Step]:
-    """Steps that leave each row's answer as its note. A row with none is asked alone."""
+    """Return the steps of `batch_prompt`, which leave each row's answer as its note, or None to ask alone."""
     if not op.max_batch_size:
         raise (scope.location / "batch_prompt").error("needs max_batch_size")
     if op.gleaning or op.retriever or (op.output and op.output.n > 1):
@@ -215,6 +222,7 @@ def _batch_steps(op: config.MapConfig, source: str, prompter: Prompter, scope: O
 
 
 def reduce(op: config.ReduceConfig, scope: OperatorScope) -> list[Step]:
+    """Have a model write one row for each group."""
     steps = _implicit_resolve(op, scope) if op.optimize and op.synthesize_resolve else []
     grouping = Grouping(op.reduce_key, scope)
     fields = scope.types(op.output)
@@ -255,6 +263,8 @@ def reduce(op: config.ReduceConfig, scope: OperatorScope) -> list[Step]:
 def reduce_plan(
     op: config.ReduceConfig, fields: dict[str, Schema] | None, mode: str | None, scope: OperatorScope
 ) -> ReducePlan:
+    """Return the plan by which a reduce reads each group: a tree, or a fold if order matters."""
+
     def template(key: str, *needs: str) -> Template | None:
         source = getattr(op, key)
         return (
@@ -289,7 +299,7 @@ def reduce_plan(
 def _provenance(
     op: config.ReduceConfig, rows: RowGroup, reduced: ReduceResult, context: str | None
 ) -> dict[str, Any]:
-    """The fields that say how a row was made."""
+    """Return the fields that say how a reduce's row was made."""
     name = op.name
     fields: dict[str, Any] = {f"_counts_prereduce_{name}": len(rows), f"_depth_{name}": reduced.levels}
     if op.output.lineage:
@@ -312,7 +322,11 @@ _Pair = tuple[int, int]
 
 
 def resolve(op: config.ResolveConfig, scope: OperatorScope, only_differing: bool = False) -> list[Step]:
-    """With `only_differing`, a cluster of equal values is left as it is, and another is read once a value."""
+    """Give the same values to rows that stand for the same thing.
+
+    One step compares the rows' distinct values in pairs and notes each row's cluster. The next has a model
+    write each cluster's values. With `only_differing`, it reads each value once and skips uniform clusters.
+    """
     clustering, identity = _clustering(op, scope)
     fields = scope.types(op.output)
     prompt = scope.template(op.resolution_prompt, "resolution_prompt", ["inputs"])
@@ -347,7 +361,7 @@ def resolve(op: config.ResolveConfig, scope: OperatorScope, only_differing: bool
 
 
 def _implicit_resolve(op: config.ReduceConfig, scope: OperatorScope) -> list[Step]:
-    """A resolve on each key of a reduce whose wording a model chose, as it may word one thing in two ways."""
+    """Return a resolve for each reduce key that a model wrote, since it may word one thing in two ways."""
     steps = []
     for key in op.reduce_key:
         if scope.fields.written.get(key) != {"type": "string"}:
@@ -370,6 +384,7 @@ def _implicit_resolve(op: config.ReduceConfig, scope: OperatorScope) -> list[Ste
 def _clustering(
     op: config.ResolveConfig, scope: OperatorScope
 ) -> tuple[Callable[[RowGroup], Iterator[Row]], Callable[[Row], bytes]]:
+    """Return the function that notes each row's cluster, and the one that tells equal rows."""
     client, location = scope.client, scope.location
     prompt = scope.template(op.comparison_prompt, "comparison_prompt", ["input1", "input2"])
     comparing = op.model_copy(
@@ -386,7 +401,7 @@ def _clustering(
     models = client.embedders(op.embedding_model) if threshold is not None or not conditions else []
 
     def identity(row: Row) -> bytes:
-        """Rows with the same values, whatever their case, match without a call."""
+        """Return a hash of the compared values, ignoring case. Rows that share it match without a call."""
         return content_hash([str(row.data.get(key)).casefold() for key in keys or row.data])
 
     def candidates(rows: Sequence[Row]) -> Iterable[_Pair]:
@@ -414,7 +429,7 @@ def _clustering(
             firsts.setdefault(identity(row), row)
         distinct, parents = list(firsts.values()), list(range(len(firsts)))
         pairs = islice(candidates(distinct), op.limit_comparisons)
-        # In waves, so that a pair which earlier matches have joined costs nothing.
+        # In batches, so that a pair which earlier matches have joined is not compared.
         apart = (pair for pair in pairs if _find_root(parents, pair[0]) != _find_root(parents, pair[1]))
         while batch := list(islice(apart, op.compare_batch_size)):
             for pair, same in zip(
@@ -432,7 +447,7 @@ def _clustering(
 
 
 def _similar(vectors: Sequence[Any], threshold: float | None) -> list[_Pair]:
-    """The most similar first."""
+    """Return the pairs of vectors to compare, the most similar first."""
     index, found = VectorIndex(vectors), {}
     for a, vector in enumerate(vectors):
         cosines = index.cosines(vector)
@@ -446,6 +461,7 @@ def _similar(vectors: Sequence[Any], threshold: float | None) -> list[_Pair]:
 
 
 def _find_root(parents: list[int], at: int) -> int:
+    """Return the first member of a value's cluster, in a union-find forest."""
     while parents[at] != at:
         parents[at] = parents[parents[at]]
         at = parents[at]

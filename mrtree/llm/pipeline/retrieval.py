@@ -1,4 +1,8 @@
-"""TODO"""
+"""Chooses rows by their content: retrievers, which search a dataset, and a reduce's `value_sampling`.
+
+Full-text search uses SQLite's FTS5, embeddings are searched exactly, and the two are combined by reciprocal
+rank fusion. Each worker builds its index in memory on its first query, so none is stale.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,8 @@ from mrtree.llm.templates import ConfigLocation, Template
 
 
 class VectorIndex:
+    """Exact search among unit vectors, by SimSIMD, which needs no NumPy."""
+
     def __init__(self, vectors: Sequence[Vector]) -> None:
         self._count = len(vectors)
         self._matrix = _matrix(vectors) if vectors else None
@@ -36,7 +42,7 @@ class VectorIndex:
         return list(table.tolist()[0])
 
     def nearest(self, query: Vector, count: int) -> list[int]:
-        """Their numbers, the nearest first."""
+        """Return the numbers of the `count` nearest vectors, the nearest first."""
         return heapq.nlargest(count, range(self._count), key=self.cosines(query).__getitem__)
 
 
@@ -58,6 +64,8 @@ _Search = Callable[[str, int], list[int]]
 
 
 class Retriever:
+    """Searches the rows of a dataset or an earlier step, for context to add to a prompt."""
+
     def __init__(
         self,
         settings: config.RetrieverConfig,
@@ -91,10 +99,11 @@ class Retriever:
         raise (self._location / kind).error(f"{key} is missing")
 
     def queries(self, variables: Sequence[str]) -> dict[str, Template]:
-        """For an operation that has these variables."""
+        """Return the query template of each kind of search, for an operation that has these variables."""
         return {kind: self._template(kind, "query_phrase", variables) for kind in self._kinds}
 
     def context(self, queries: dict[str, Template], **variables: Any) -> str:
+        """Return the best hits for the queries, as text."""
         with self._lock:
             self._built = self._built or self._build()
         texts, searches = self._built
@@ -150,12 +159,14 @@ _SAMPLED_CHARACTERS = 1000  # characters of a row
 
 
 def embedded_text(data: dict[str, Any], keys: Sequence[str]) -> str:
+    """Return the text by which a row is embedded."""
     return " ".join(str(data[key]) for key in keys or data if key in data)[:_SAMPLED_CHARACTERS]
 
 
 def sampler(
     settings: config.ValueSamplingConfig, location: ConfigLocation, client: ModelClient, label: str
 ) -> Sampler:
+    """Return the function that chooses which rows of a group are read. It has no randomness."""
     method, size = settings.method, settings.sample_size
     if not method or not size:
         raise location.error(f"{'sample_size' if method else 'method'} is missing")
@@ -185,7 +196,7 @@ def sampler(
 
 
 def _random_ranks(rows: RowGroup) -> Iterator[tuple[bytes, int]]:
-    """A row's lot is drawn from its content, so a new row changes one member of the sample at most."""
+    """Yield a rank for each row from its content, so that a new row changes a sample by one at most."""
     seen: Counter[bytes] = Counter()
     for at, row in enumerate(rows):
         seen[content := content_hash(row.data)] += 1
@@ -193,7 +204,7 @@ def _random_ranks(rows: RowGroup) -> Iterator[tuple[bytes, int]]:
 
 
 def _representatives(vectors: Sequence[Vector], size: int) -> list[int]:
-    """The row nearest to each centre of k-means. There are fewer if fewer rows differ."""
+    """Return the row nearest to each centre of k-means. There are fewer if fewer rows differ."""
     import numpy
     from scipy.cluster.vq import kmeans2, vq
 

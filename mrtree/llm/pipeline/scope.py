@@ -1,4 +1,4 @@
-"""TODO"""
+"""What operators share: the scope that each is built in, the fields that rows have, and grouping by key."""
 
 from __future__ import annotations
 
@@ -25,18 +25,22 @@ from mrtree.llm.templates import ConfigLocation, Expression, FieldPath, Template
 
 @dataclass
 class KnownFields:
+    """The fields that rows have at one point of a pipeline, to find a misspelt one before any call."""
+
     written: dict[str, Schema | None] = field(default_factory=dict)  # a schema if a model chose the wording
     dropped: set[str] = field(default_factory=set)
     from_dataset: bool = True  # the dataset's own fields are still there
     unknown: bool = False  # code has run, which may write any field
-    # What only the dataset can have: names of which one will do, their place, and the other fields there.
+    # Needed from the dataset: alternative names, where they are read, and the fields known there
     wanted: list[tuple[Sequence[str], ConfigLocation, list[str]]] = field(default_factory=list)
 
     def need(self, names: Iterable[str], location: ConfigLocation) -> None:
+        """Note that all these fields are read here. Raises if one is certainly absent."""
         for name in names:
             self.need_one([name], location)
 
     def need_one(self, names: Sequence[str], location: ConfigLocation) -> None:
+        """Note that one of these fields is read here. Raises if all are certainly absent."""
         if self.unknown or any(name in self.written for name in names):
             return
         if not self.from_dataset or self.dropped.issuperset(names):
@@ -55,7 +59,7 @@ class KnownFields:
         self.written, self.from_dataset, self.unknown = {}, False, False
 
     def check(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Raise if no row has some wanted field. As a rule this reads one row."""
+        """Raise if no row of the dataset has some needed field. This usually reads one row."""
         wanted, seen = self.wanted, dict[str, None]()
         for row in rows if wanted else ():
             seen.update(dict.fromkeys(row))
@@ -72,6 +76,8 @@ def _absent(name: str, location: ConfigLocation, known: Iterable[str]) -> Except
 
 @dataclass(frozen=True)
 class OperatorScope:
+    """What an operator is built with: its location, the model client, and the fields of its rows."""
+
     location: ConfigLocation  # of the operation
     client: ModelClient
     fields: KnownFields  # of the rows that it gets; the operator leaves those of the rows that it gives
@@ -81,6 +87,7 @@ class OperatorScope:
     notice: Callable[[str], None]
 
     def types(self, output: config.InputConfig) -> dict[str, schema.Schema]:
+        """Return the schema of each field that an operation declares."""
         fields = {}
         for name, written in output.types.items():
             try:
@@ -90,6 +97,7 @@ class OperatorScope:
         return fields
 
     def template(self, source: str, key: str, needs: Sequence[str], *may_use: str) -> Template:
+        """Return a checked template, and note the fields that it reads."""
         template = Template(source, self.location / key, needs, may_use, appends=True)
         self.fields.need(template.fields(), template.location)
         return template
@@ -102,6 +110,7 @@ class OperatorScope:
     def prompter(
         self, op: config.ModelOperationConfig, fields: Mapping[str, schema.Schema] | None, mode: str | None
     ) -> Prompter:
+        """Return what asks an operation's prompts, for these fields or else for a text."""
         location, settings = self.location, op.litellm_completion_kwargs
         if taken := [key for key in RESERVED_SETTINGS if key in settings]:
             raise (location / "litellm_completion_kwargs" / taken[0]).error("mrtree sets this itself")
@@ -141,7 +150,7 @@ class OperatorScope:
         return Prompter(self.client, question, self.system, tuple(rules), reviewer, op.verbose)
 
     def context(self, op: config.PromptOperationConfig, *variables: str) -> Callable[..., str | None]:
-        """Gives the retrieved context for those variables, or None if the operation has no retriever."""
+        """Return a function from these variables to the retrieved context, or to None without a retriever."""
         if not op.retriever or not self.retriever:
             if op.save_retriever_output:
                 raise (self.location / "save_retriever_output").error("needs a retriever")
@@ -154,6 +163,7 @@ class OperatorScope:
 
 
 def system_message(settings: config.SystemPromptConfig | None) -> str:
+    """Return the system message for a pipeline's `system_prompt`."""
     persona, data = (settings.persona, settings.dataset_description) if settings else (None, None)
     return (
         f"You are {persona or 'a careful assistant'}, working through {data or 'a collection of documents'}. "
@@ -162,13 +172,14 @@ def system_message(settings: config.SystemPromptConfig | None) -> str:
 
 
 def first(name: str, count: int) -> Step:
+    """Return a step that keeps the first `count` rows."""
     return Step(f"{name} (first {count:,})", lambda rows: islice(rows, count), one_group)
 
 
 def shown_fields(
     given: config.InputConfig | None, templates: Iterable[Template | None], scope: OperatorScope
 ) -> list[str]:
-    """The fields of `input.schema`, if there is one."""
+    """Return the fields of `input.schema`, if there is one, and check that the templates read no others."""
     if not given:
         return []
     scope.fields.need(given.types, scope.location / "input" / "schema")
@@ -180,7 +191,7 @@ def shown_fields(
 
 @dataclass
 class ProjectedRows:
-    """Rows with the `shown` fields alone, if any are named."""
+    """Rows with only the `shown` fields, or with all if none is named."""
 
     rows: Iterable[Row]
     shown: Sequence[str]
@@ -195,7 +206,7 @@ class ProjectedRows:
 
 
 class Grouping:
-    """A `reduce_key`."""
+    """Groups rows by a `reduce_key`."""
 
     def __init__(self, names: Sequence[str], scope: OperatorScope) -> None:
         if ALL in names and len(names) > 1:
@@ -204,7 +215,7 @@ class Grouping:
         self.key: Callable[[Row], Any] = self._key if self._lookups else one_group
 
     def fields(self, row: Row) -> dict[str, Any]:
-        """A list is one key, whatever its order. A row without the field joins the group of null."""
+        """Return a row's key fields. A list is one key whatever its order, and a missing field is None."""
         values = {lookup.text: lookup.get(row.data) for lookup in self._lookups}
         return {
             name: sorted(value, key=lambda part: keys.rank(_hashable(part)))
@@ -224,7 +235,7 @@ class Grouping:
         return trace.name_of(self.key(row))
 
     def smallest(self, name: str, count: int | None) -> list[Step]:
-        """For `limit`: the rows of the smallest groups. Of equal ones, the earliest."""
+        """Return the steps for `limit`, which keep the smallest groups and, of equal ones, the earliest."""
 
         def choose(rows: RowGroup) -> Iterator[Row]:
             sizes = Counter(map(self.key, rows))
