@@ -35,7 +35,7 @@ def document_plan(job: str, make_steps: Callable[[ModelClient], list[Step]], opt
     if options.each:
         raise UsageError(f"--each is not for {job}, which reads whole files")
 
-    def estimate(files: Iterator[File], look_up: LookUp | None = None) -> Iterator[str]:
+    def estimate(files: Iterator[File], look_up: LookUp) -> Iterator[str]:
         client = CountingClient(options, look_up=look_up)
         first, *rest = make_steps(client)
         unwrapping = replace(first, apply=lambda row: first.apply(row.data))

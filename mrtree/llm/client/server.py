@@ -311,7 +311,9 @@ class _TruncationCheck:
 
 
 def _message_tokens(body: Mapping[str, Any]) -> int:
-    return request_tokens({"messages": body["messages"]})
+    """Return a low estimate of the tokens in a request's messages."""
+    size = sum(len((message.get("content") or "").encode(errors="replace")) for message in body["messages"])
+    return min(size // 4, request_tokens({"messages": body["messages"]})) + 1
 
 
 def _prompt_tokens(reply: Mapping[str, Any]) -> int:

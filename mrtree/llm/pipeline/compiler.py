@@ -262,7 +262,7 @@ def compile_pipeline(given: Any, location: ConfigLocation, options: Options) -> 
         check_datasets()
         client.check()
 
-    def estimate(arguments: Iterator[Any], look_up: LookUp | None = None) -> Iterator[str]:
+    def estimate(arguments: Iterator[Any], look_up: LookUp) -> Iterator[str]:
         check_datasets()
         counting = Compiler(given, location, options, partial(CountingClient, look_up=look_up))
         assert isinstance(counting.client, CountingClient)

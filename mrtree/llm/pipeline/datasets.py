@@ -28,7 +28,6 @@ from mrtree.sources.urls import is_url
 from mrtree.worker import context
 
 _RECORDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xls", ".ods")
-_SPLIT_SIZE = 1 << 22
 _PARSERS = {"txt_to_string": ".txt", "docx_to_string": ".docx"}
 _FOLDER_FIELDS = ("path", "filename", "text")
 
@@ -86,7 +85,7 @@ class Dataset:
 
         def read(argument: Any) -> Iterable[Row]:
             source = context.source()
-            return self.rows_of(argument, f"{source.path}:{source.line}")
+            return self.rows_of(argument, f"{source.name}:{source.line}")
 
         version = self.kind, self.path or self._settings.path, self.has_documents and self._reader.version
         return Step(self.name, read, version=version, dependencies=self._reader.dependencies)
@@ -126,9 +125,7 @@ class Dataset:
 
     def _records(self, name: str, failed: Callable[[str, str], None]) -> Iterator[Row]:
         reading = Reading().given(self._options)
-        for batch in formats.read(
-            inputs.current(name), None, self.each, reading, 0, None, _SPLIT_SIZE, None
-        ).batches:
+        for batch in formats.read(inputs.current(name), None, self.each, reading, 0, None, 0, None).batches:
             for offset, why in batch.bad:
                 failed(f"{name}:{formats.line_of(None, self.each, offset)}", why)
             for offset, record in zip(batch.offsets, batch.arguments, strict=True):
