@@ -1,16 +1,17 @@
-"""Files with the same bytes. Only those that share their size with another are read."""
+"""The built-in job `duplicates`: files with the same bytes. Only those that share their size with another are read."""
 
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mrtree import File, Job
 from mrtree.errors import CallError
+from mrtree.job import Job
+from mrtree.sources.file import File
 
 
 class Candidate(NamedTuple):
-    """The second job is redone where these values differ, so they hold what an edit changes."""
+    """A file that may have a copy. It holds what an edit changes, so that the file is then hashed again."""
 
     path: str
     device: int

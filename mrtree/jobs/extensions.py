@@ -1,6 +1,9 @@
-"""How many files have each extension. No file is read, and one without an extension is not counted."""
+"""The built-in job `extensions`: how many files have each extension. No file is read."""
 
-from mrtree import File, Job, reducers, source
+from mrtree import reducers
+from mrtree.job import Job
+from mrtree.sources.file import File
+from mrtree.worker.context import source
 
 
 def extension(file: File) -> dict[str, int]:

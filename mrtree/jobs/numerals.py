@@ -8,11 +8,31 @@ import math
 import re
 from typing import Any
 
-from mrtree import source
 from mrtree.errors import CallError
+from mrtree.worker.context import source
 
 # The same in every convention that has no `--set decimal=,`.
 _PLAIN = re.compile(r"-?\d{1,15}(\.\d\d?)?").fullmatch
+# What pandas reads as missing, in any letter case.
+_MISSING = frozenset(
+    (
+        "",
+        "#n/a",
+        "#n/a n/a",
+        "#na",
+        "-1.#ind",
+        "-1.#qnan",
+        "1.#ind",
+        "1.#qnan",
+        "<na>",
+        "n/a",
+        "na",
+        "nan",
+        "-nan",
+        "none",
+        "null",
+    )
+)
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}").fullmatch
 
 
@@ -27,15 +47,17 @@ _FORMS = {".": _form(".", ","), ",": _form(",", ".")}
 
 
 def to_number(cell: Any, decimal: str | None, column: str) -> int | float | None:
-    """None for an empty cell."""
+    """Return the number in a cell, or None if it is missing. Raise if it holds anything else."""
     if type(cell) is str:
         if decimal != "," and (plain := _PLAIN(cell)):
             return float(cell) if plain[1] else int(cell)
-        if not (text := cell.strip().replace("\u2212", "-")):
+        if (text := cell.strip().replace("\u2212", "-")).lower() in _MISSING:
             return None
         number = _read(text, decimal or _decimal_mark(text, column))
-    elif cell is None:
+    elif cell is None or cell != cell:
         return None
+    elif type(cell).__name__ == "Decimal":
+        number = _read(f"{cell:f}", ".")
     else:
         number = cell
     if type(number) is int or (type(number) is float and math.isfinite(number)):

@@ -262,7 +262,9 @@ class _RecordedFile(Window):
         return data
 
 
-def listed_file(name: str, location: str, encoding: str | None, stamp: Stamp, task_reads: set[int] | None = None) -> File:
+def listed_file(
+    name: str, location: str, encoding: str | None, stamp: Stamp, task_reads: set[int] | None = None
+) -> File:
     """Make the `File` of one stamped input."""
     file = object.__new__(File)
     file._name = name

@@ -82,7 +82,7 @@ class CallCache:
 
     def store(self, digest: Any, position: int, outcome: CallResult, call: CallContext) -> CallResult:
         """Store a call that has just ended, and return its result with the address."""
-        if outcome.runs:
+        if outcome.runs or digest == b"":
             return outcome
         reads, content = call.reads_at(position), None
         if not self.by_argument:
