@@ -74,7 +74,7 @@ class WorkerProcess(WorkerHandle):
         self._scratch: str | None = None
         self._status_data = b""
         self._cancelled = False
-        self._seen: tuple[tuple[int, int], float] | None = None  # a call, and since when it has been running
+        self._seen: tuple[tuple[int, int, int], float] | None = None  # a call, and when it was first seen
         self._clock = self._last_tick = time.monotonic()
         self._next_check = self._next_measure = 0.0
         with ExitStack() as ours, ExitStack() as theirs:
@@ -179,11 +179,11 @@ class WorkerProcess(WorkerHandle):
         slots, now = self._cursor.slots, self._clock
         task = self.tasks.get(slots[link.TASK])
         if task and (timeout := _timeout(task)) and slots[link.PHASE] == link.CALLING:
-            call = task.id, self._cursor.position
+            call = task.id, self._cursor.position, slots[link.WIDTH]
             if not self._seen or self._seen[0] != call:
                 self._seen = call, now
             elif now - self._seen[1] > timeout:
-                return self._bury(timed_out(timeout), overdue=call)
+                return self._bury(timed_out(timeout), overdue=call[:2])
         else:
             self._seen = None
         if (deadline := slots[link.DEADLINE]) and now > deadline / 1e9 + _OWN_TIMEOUT:

@@ -62,17 +62,16 @@ def blame(death: Death, start: int, stop: int, spans: Spans) -> Blame:
     """Decide which of the unreported calls from `start` to `stop` may have caused a worker's death."""
     if not (cause := death.cause) or start >= stop:
         return Blame()
-    if calls := [position for position in sorted(death.calls) if start <= position < stop]:
-        return Blame(tuple(TaskFailure(position, spans.after(position), cause) for position in calls))
+    if calls := sorted({position for position in death.calls if start <= position < stop}):
+        bounds = zip(calls, [*calls[1:], stop], strict=True)
+        return Blame(tuple(TaskFailure(it, min(spans.batch_end(it), bound), cause) for it, bound in bounds))
     if death.reading is not None and start < item_end(death.reading):
         first = max(start, death.reading // ITEM * ITEM)
         return Blame((TaskFailure(first, min(stop, item_end(first)), cause, whole=True),))
     # It died between calls, so the task is halved until the guilty one is alone in it.
-    half = spans.calls(start, stop) // 2
-    for middle in spans.advance(start, stop, half), spans.advance(start, stop, half, exactly=True):
-        if middle < stop:
-            return Blame(middle=middle)
-    return Blame((TaskFailure(start, stop, cause, whole=stop != spans.after(start)),))
+    if (middle := spans.advance(start, stop, spans.calls(start, stop) // 2)) < stop:
+        return Blame(middle=middle)
+    return Blame((TaskFailure(start, stop, cause, whole=stop > spans.batch_end(start)),))
 
 
 class FailFastCheck:

@@ -46,6 +46,18 @@ class Spans:
         """Return the end of the call at `position`."""
         return position + (ITEM if self._spans is None else 1)
 
+    def batch_end(self, position: int) -> int:
+        """Return the next multiple of `step` calls after `position`, where the batch that holds it ends."""
+        origin, width = (
+            (self._base, self._step * ITEM) if self.single else (position // ITEM * ITEM, self._step)
+        )
+        return position + width - (position - origin) % width
+
+    def middle(self, start: int, stop: int) -> int | None:
+        """Return where a batch is halved, or None if it is a single call."""
+        unit = self.after(0)
+        return start + (stop - start) // unit // 2 * unit if stop - start > unit else None
+
     def calls(self, start: int, stop: int) -> int:
         return self._calls_before(stop - self._base) - self._calls_before(start - self._base)
 
@@ -53,12 +65,9 @@ class Spans:
         """Return how many items lie between two positions, with fractions, for showing progress."""
         return self._items_before(stop - self._base) - self._items_before(start - self._base)
 
-    def advance(self, start: int, stop: int, calls: int, exactly: bool = False) -> int:
-        """Return where a task of about so many calls ends: past `start`, at an item's end if one is near.
-
-        With `exactly`, it may end between two multiples of `step`.
-        """
-        end = self._advance(start - self._base, max(calls, 1), 1 if exactly else self._step)
+    def advance(self, start: int, stop: int, calls: int) -> int:
+        """Return where a task of about so many calls ends: past `start`, at an item's end if one is near."""
+        end = self._advance(start - self._base, max(calls, 1), self._step)
         return min(stop, self._base + end)
 
     def _advance(self, start: int, calls: int, step: int) -> int:

@@ -322,7 +322,8 @@ class Scheduler:
         if leaf.state == "waiting":
             leaf.state = "mapping"
             self._changes.append(leaf)
-        return Map(id, leaf.number, pending.start, pending.stop, pending.again, tries.alone, tries.clean)
+        how = pending.again, tries.alone, tries.clean, tries.errors >= self._policy.retries
+        return Map(id, leaf.number, pending.start, pending.stop, *how)
 
     def _advance(self, task: int, start: int, stop: int) -> _PendingRange:
         pending, _ = self._running[task]
@@ -361,6 +362,13 @@ class Scheduler:
     def _try_again(self, pending: _PendingRange, failure: TaskFailure, now: float, died: bool) -> None:
         leaf, tries = pending.leaf, pending.tries.after(died)
         wait = tries.wait(self._policy.retries, died, seed=failure.start // ITEM + failure.start)
+        middle = None if failure.whole or self._step == 1 else leaf.spans.middle(failure.start, failure.stop)
+        # A batch is halved only at its second death, so that a chance kill does not change any batch.
+        if middle and (pending.tries.deaths if died else wait is None):
+            for start, stop in (failure.start, middle), (middle, failure.stop):
+                leaf.unfinished += 1
+                self._ready(_PendingRange(start, stop, leaf, pending.tries, again=True))
+            return
         self._fail_fast.see(failure, first_try=not pending.tries, last_try=wait is None)
         if wait is None:
             failure = failure._replace(cause=tries.noted(failure.cause))

@@ -90,6 +90,7 @@ class Map:
     again: bool = False  # some of these calls were made before, in a worker that was lost
     alone: bool = False  # no other task may share its worker
     clean: bool = False  # and no other task may have used that worker
+    last_try: bool = True  # no retries are left, so a batch that fails is halved
 
 
 @dataclass(frozen=True)

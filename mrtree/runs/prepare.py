@@ -61,6 +61,8 @@ def load_job(spec: JobSpec, options: Options) -> LoadedJob:
         loaded = spec.load(options)
     first = loaded.plan.stages[0]
     formats.check(first.each, first.reading, options.split_size)
+    if first.batch and formats.mode(first.each).chunks:
+        raise UsageError('a chunk is many lines already. Leave out batch, or use each="line"')
     if options.checksum and not formats.mode(first.each).reads_files:
         raise UsageError("--checksum is for files, and this job maps none")
     return loaded

@@ -66,7 +66,10 @@ class Scan:
         self._job, self._database, self._run = job, database, run
         stage = job.loaded.plan.stages[0]
         page_size = _PAGE_NAMES_TO_SPLIT if formats.mode(stage.each).split_size else _PAGE_NAMES
-        self._paging = Paging(job.options.leaf_size or stage.leaf_size, page_size)
+        leaf_size = job.options.leaf_size or stage.leaf_size
+        if not leaf_size and stage.batch and stage.batch > 16 and formats.mode(stage.each).one_call:
+            leaf_size = max(4 * stage.batch, 256)  # a batch never spans two leaves
+        self._paging = Paging(leaf_size, page_size)
         self.blocks: list[bytes] = []  # of the pages so far
         self.entries: list[bytes] = []  # the addresses of the cached splits and hashes that were used
         self.inputs = 0

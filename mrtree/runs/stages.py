@@ -76,6 +76,7 @@ class StageRun:
             writes=bool(stage.writer),
             format_1=format_1,
             checksum=options.checksum,
+            batched=bool(stage.batch),
         )
         self.results = StoredResults(database, rules, self.items)
         self.scheduler = Scheduler(

@@ -70,7 +70,7 @@ def _plan(settings: Mapping[str, str], options: Options, commands: _Commands) ->
     if pattern:
         from mrtree.output.map_output import MapOutput
 
-        files = MapOutput(pattern, mode.reads_files)
+        files = MapOutput(pattern, mode.reads_files, sweeps.pattern_placeholders(sources))
     mapper = Mapper(command, files, suffix, sources)
     stage = Stage(
         "map",

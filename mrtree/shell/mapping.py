@@ -16,7 +16,6 @@ from mrtree.shell.placeholders import NAME_PARTS, VARIABLES
 from mrtree.sources.compression import BLOCK
 from mrtree.sources.file import Chunk, File
 from mrtree.worker import context
-from mrtree.worker.encode import input_file
 
 if TYPE_CHECKING:
     from mrtree.output.map_output import MapOutput
@@ -53,6 +52,8 @@ class Mapper:
         if not self.command:
             yield from _content(item)
         elif self.files:
+            from mrtree.worker.encode import input_file
+
             with input_file(self.files) as (unfinished, _):
                 self._run_into(unfinished, item)
                 yield from read_file(unfinished) if read_back else ()

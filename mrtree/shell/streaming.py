@@ -122,7 +122,7 @@ def variables(item: File | Chunk | str) -> dict[str, str]:
     """Return the environment variables that Hadoop gives a mapper, under their new and old names."""
     found = _task_variables("m")
     if not isinstance(item, str):
-        name = item.name if isinstance(item, File) else os.fspath(context.source().path)
+        name = item.name if isinstance(item, File) else context.source().name
         if isinstance(item, File) and item._input.is_local:
             name = item._input.location  # for stdin, the file that holds it
         uri = name if is_url(name) else "file://" + quote_from_bytes(os.fsencode(os.path.abspath(name)))

@@ -11,11 +11,13 @@ import shlex
 import stat
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, product
 from typing import NamedTuple
 
 from mrtree.errors import MrtreeError, UsageError
+from mrtree.shell.placeholders import NAME_PARTS, name_parts, positional
 from mrtree.text import printable
 
 SEPARATORS = (":::", ":::+", "::::", "::::+")
@@ -81,6 +83,16 @@ def words_of(combination: str) -> list[str]:
     """Return the words of a combination, one from each source."""
     is_plain = "'" not in combination and "#" not in combination
     return combination.split(" ") if is_plain else shlex.split(combination, comments=True)
+
+
+def pattern_placeholders(sources: int) -> dict[str, Callable[[str], str]]:
+    """Return a sweep's placeholders for --map-output, each with its function of a combination."""
+
+    def value(placeholder: str, combination: str) -> str:
+        words = words_of(combination)
+        return " ".join(NAME_PARTS[part](words[index]) for part, index in name_parts(placeholder, sources))
+
+    return {it: partial(value, it) for it in [*NAME_PARTS, *positional(sources)] if sources}
 
 
 def file_stamps(combination: str) -> bytes:

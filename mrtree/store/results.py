@@ -75,6 +75,7 @@ class ReuseRules(NamedTuple):
     writes: bool = False  # whether rows go to files, so that a finished leaf keeps none of them
     format_1: Format1Keys | None = None
     checksum: bool = False
+    batched: bool = False  # whether the function gets several items or lines at once
 
 
 class StoredResults:
@@ -210,11 +211,22 @@ class StoredResults:
         chosen: list[Checkpoint] = []
         while item < leaf.shard.stop:
             found = [*self._starting_at(item, leaf, items), *self._format_1_starting_at(item, leaf, items)]
+            if self._rules.batched and items.single:
+                found = [it for it in found if self._keeps_the_batches(it, leaf)]
             for checkpoint in sorted(found, key=lambda it: it.start):
                 if not chosen or chosen[-1].stop <= checkpoint.start:
                     chosen.append(checkpoint)
             item = max(item + 1, chosen[-1].stop // ITEM if chosen else 0)
         return chosen
+
+    def _keeps_the_batches(self, checkpoint: Checkpoint, leaf: ShardStatus) -> bool:
+        """Return whether a checkpoint of files or values leaves the batches as a first run would cut them."""
+        ends = {checkpoint.start, checkpoint.stop} - {leaf.shard.stop * ITEM}
+        if all(leaf.spans.batch_end(end - ITEM) == end for end in ends):
+            return True
+        # The halves around a failure stay good while their leaf is the same.
+        listed = (self._keys[0].shard(1, leaf.is_root, self._facts(leaf).listed_key(it)) for it in self.reads)
+        return any(self._database.get(addresses.SHARD + keys.with_failures(it)) for it in listed)
 
     def _starting_at(self, item: int, leaf: ShardStatus, items: Items) -> Iterator[Checkpoint]:
         facts = items.facts(item, item + 1)

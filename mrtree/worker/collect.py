@@ -178,16 +178,16 @@ class Collector:
             self._has_succeeded = True
             self._link.send(messages.Succeeded())
 
-    def accept(self, start: int, stop: int, result: CallResult) -> None:
-        """Add one call's result. One that is stored as runs already gets a checkpoint of its own."""
+    def accept(self, start: int, stop: int, result: CallResult, calls: int = 1) -> None:
+        """Add the result of a call or a batch. One that is stored as runs gets a checkpoint of its own."""
         if result.runs:
             self.cut(start)
             self._runs = result.runs
         for pairs in result.pairs:
             self._runs.add(pairs)
-        self._count(1)
+        self._count(calls)
         self._has_older_results |= result.kept
-        self._cached_calls += result.recalled
+        self._cached_calls += result.recalled * calls
         if result.stored_at:
             self._call_addresses.append(result.stored_at)
         if result.runs:

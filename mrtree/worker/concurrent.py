@@ -1,9 +1,9 @@
-"""Making a task's calls side by side, for functions that mostly wait.
+"""Makes a task's calls concurrently, for functions that mostly wait.
 
-Every call is a coroutine on the worker's one event loop; an ordinary function is handed on to a thread. Each
-waits for a job-wide permit, and is stored the moment that it ends. The task's own thread starts the calls and
-takes their results in input order. A worker runs several such tasks at once, so the window stays full from
-one leaf to the next.
+Every call is a coroutine on the worker's one event loop, and an ordinary function is passed on to a thread.
+Each call waits for a job-wide permit, and is stored as soon as it ends. The task's own thread starts the
+calls and takes their results in input order. A worker runs several such tasks at once, so that the number
+of calls in flight does not drop between one leaf and the next.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import asyncio
 import contextvars
 import inspect
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,156 +21,158 @@ from typing import Any, NamedTuple
 from mrtree.blocks.codec import Columns
 from mrtree.plan.limits import Request
 from mrtree.plan.stage import is_async
-from mrtree.plan.tasks import Cause, TaskFailure
+from mrtree.plan.tasks import Cause
 from mrtree.worker.arguments import ItemSlice
+from mrtree.worker.batches import BatchRunner, CallBatch
 from mrtree.worker.call_cache import CachedCall
 from mrtree.worker.collect import CallResult
 from mrtree.worker.context import current
 from mrtree.worker.errors import timed_out
-from mrtree.worker.link import DEADLINE, Link
-from mrtree.worker.map import CHECKPOINT, MapRunner
+from mrtree.worker.map import MapRunner
 from mrtree.worker.messages import Dispatched, Release, Reply
 
-_HELD_BACK = 4096  # finished calls that may wait for an earlier one
+_MOST_FINISHED = 4096  # calls that have ended, and wait for an earlier one
 
 
 class Loop:
     """The event loop and the threads that all of a worker's tasks share."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
-        # Permits bound the threads. One that is given up on cannot be stopped, and must not hold a place.
+        # Permits limit the threads. One that has timed out cannot be stopped, and must not hold up others.
         self.threads = ThreadPoolExecutor(1_000_000, "mrtree-call")
-        self._rooms: dict[int, threading.Semaphore] = {}
-        self._deadlines: dict[object, int] = {}  # in the order that they fall
+        self._queues: dict[int, threading.Semaphore] = {}
         threading.Thread(target=self.loop.run_forever, name="mrtree-loop", daemon=True).start()
 
     def start(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     def stop(self) -> None:
-        async def wind_up() -> None:
+        """Cancel every coroutine and stop the loop, without waiting."""
+
+        async def cancel_all() -> None:
             for task in asyncio.all_tasks() - {asyncio.current_task()}:
                 task.cancel()
             await asyncio.sleep(0)
             self.loop.stop()
 
-        self.start(wind_up())
+        self.start(cancel_all())
         self.threads.shutdown(wait=False)
 
-    def waiting_room(self, size: int) -> threading.Semaphore:
-        """For the calls that wait for a permit."""
-        return self._rooms.setdefault(size, threading.Semaphore(size))
-
-    def watch(self, call: object, timeout: float | None) -> None:
-        """A call that blocks the loop or holds the GIL cannot be timed out from here. Tell the supervisor."""
-        if timeout is None:
-            self._deadlines.pop(call, None)
-        else:
-            self._deadlines[call] = time.monotonic_ns() + int(timeout * 1e9)
-        self._link.cursor.slots[DEADLINE] = next(iter(self._deadlines.values()), 0)
+    def queue_limit(self, size: int) -> threading.Semaphore:
+        """Return the semaphore that lets at most `size` of this worker's calls wait for a permit."""
+        return self._queues.setdefault(size, threading.Semaphore(size))
 
 
-class _Started(NamedTuple):
+class _StartedCall(NamedTuple):
     position: int
-    future: Future[tuple[CallResult | Cause, float]]
+    batch: CallBatch | None  # kept so that it can be halved; any other argument is let go
+    future: Future[tuple[CallResult | Cause, float]]  # of its result, and the seconds that it took
 
 
 class ConcurrentRunner(MapRunner):
+    """Runs a map task with many calls in flight."""
+
     def __init__(self, loop: Loop, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._loop, self._limit = loop, self.order.concurrency or 1
-        self._room = loop.waiting_room(self._limit)
-        self._started: deque[_Started] = deque()
+        self._loop, self._limit = loop, self.stage_task.concurrency or 1
+        self._queue_limit = loop.queue_limit(self._limit)
+        self._started: deque[_StartedCall] = deque()
+        self._most_started = _MOST_FINISHED + self._limit
         self._is_async = is_async(self.stage.function)
 
-    def call_all(self, section: ItemSlice, calls: Iterable[tuple[int, Any]]) -> None:
+    def call_all(self, item_slice: ItemSlice, calls: Iterable[tuple[int, Any]]) -> None:
         for offset, argument in calls:
-            position = section.base + offset
-            if type(argument) is CachedCall:
-                future: Future[Any] = Future()
-                future.set_result((argument.outcome, 0.0))
-            else:
-                while not self._room.acquire(timeout=CHECKPOINT / 3):
-                    self._take_finished()
-                digest = self.call_cache.digest(position, argument)
-                future = self._loop.start(self._call(position, argument, digest, self.call.delimiter))
-            self._started.append(_Started(position, future))
+            self._started.append(self._start(item_slice.base + offset, argument, self._take_finished))
             self._take_finished()
 
     def outcome(self, argument: Any, result: Any, early: Columns | None = None) -> CallResult:
-        """It waits for earlier calls, while later ones run."""
+        # The result waits for earlier calls, and meanwhile a later one may change a dict that they share.
         return super().outcome(argument, dict(result) if isinstance(result, dict) else result, early)
 
-    def end_section(self, section: ItemSlice, seconds: float) -> None:
-        """Calls run on from one item into the next."""
+    def end_section(self, item_slice: ItemSlice, seconds: float) -> None:
+        """Do nothing, so that the next item's calls start before this one's have ended."""
 
     def finish(self, stop: int) -> None:
-        self.link.send(Dispatched(self.order.id))
+        self.link.send(Dispatched(self.stage_task.id))
         self.cut(stop)
 
     def catch_up(self) -> None:
         while self._started:
             self._take()
 
+    def _start(
+        self, position: int, argument: Any, meanwhile: Callable[[], None], batch: CallBatch | None = None
+    ) -> _StartedCall:
+        """Start a call once it may queue for a permit, and until then call `meanwhile` now and again."""
+        if type(argument) is CachedCall:
+            future: Future[Any] = Future()
+            future.set_result((argument.outcome, 0.0))
+        else:
+            while not self._queue_limit.acquire(timeout=self.interval / 3):
+                meanwhile()
+            delimiter = batch.delimiter if batch else self.call.delimiter
+            digest = self.call_cache.digest(position, argument)
+            future = self._loop.start(self._call(position, argument, digest, delimiter))
+        return _StartedCall(position, batch, future)
+
     def _take_finished(self) -> None:
-        while self._started and (
-            self._started[0].future.done() or len(self._started) > _HELD_BACK + self._limit
-        ):
+        while self._started and (self._started[0].future.done() or len(self._started) > self._most_started):
             self._take()
 
     def _take(self) -> None:
-        position, future = self._started.popleft()
-        outcome, seconds = future.result()
-        self.collector.took(seconds, position)
-        if isinstance(outcome, Cause):
-            self.collector.fail(TaskFailure(position, position + self.step, outcome))
-        else:
-            self.collector.accept(position, position + self.step, outcome)
+        """Wait for the earliest call, and pass its result to the collector."""
+        started = self._started.popleft()
+        result, seconds = started.future.result()
+        self.collector.took(seconds, started.position)
+        reached = self._settle(started, result)
         if perf_counter() > self.due:
-            self.collector.cut(position + self.step)
+            self.collector.cut(reached)
             self.due = perf_counter() + self.interval
+
+    def _settle(self, started: _StartedCall, result: CallResult | Cause) -> int:
+        """Record a call's result, and return the position before which everything is recorded."""
+        if isinstance(result, Cause):
+            self.fail(started.position, result)
+        else:
+            self.collector.accept(started.position, started.position + self.step, result)
+        return started.position + self.step
 
     async def _call(
         self, position: int, argument: Any, digest: bytes, delimiter: str | None
     ) -> tuple[CallResult | Cause, float]:
         ticket, grant = await self._permit(position)
-        self._room.release()
+        self._queue_limit.release()
         call = self.call.at(position, grant.slot, delimiter)
         current.set(call)
         if grant.wait:
             await asyncio.sleep(grant.wait)
-        began, timeout = perf_counter(), self.order.timeout
-        self._loop.watch(call, timeout)
+        began, timeout = perf_counter(), self.stage_task.timeout
         try:
-            async with asyncio.timeout(timeout) as timer:
-                outcome = await (self._awaited(argument) if self._is_async else self._in_thread(argument))
+            async with self.link.guard.timeout(timeout) as timer:
+                result = await (self._awaited(argument) if self._is_async else self._in_thread(argument))
                 if timer.expired():
                     raise TimeoutError
-            if isinstance(outcome, CallResult):
-                outcome = self.call_cache.store(digest, position, outcome, call)
+            if isinstance(result, CallResult):
+                result = self.call_cache.store(digest, position, result, call)
         except TimeoutError:
-            outcome = timed_out(timeout or 0)
+            result = timed_out(timeout or 0)
             if call.on_timeout:
                 call.on_timeout()
-        finally:
-            self._loop.watch(call, None)
-        # An error that stops the job keeps its permit, so that no call takes its place meanwhile.
+        # An error that stops the job keeps its permit, so that no other call starts meanwhile.
         self.link.send(Release(ticket))
-        return outcome, perf_counter() - began
+        return result, perf_counter() - began
 
     async def _permit(self, position: int) -> Reply:
+        """Wait until the job's concurrency and rate allow another call."""
         loop, rate = self._loop.loop, self.stage.policy.rate
         granted: asyncio.Future[Reply] = loop.create_future()
-        request = Request(
-            "calls", self._limit, (("calls", 1 / rate),) if rate else (), (self.order.id, position)
-        )
+        costs = (("calls", 1 / rate),) if rate else ()
 
         def grant(reply: Reply) -> None:
             loop.call_soon_threadsafe(granted.set_result, reply)
 
-        self.link.request(request, grant)
+        self.link.request(Request("calls", self._limit, costs, (self.stage_task.id, position)), grant)
         return await granted
 
     async def _awaited(self, argument: Any) -> CallResult | Cause:
@@ -180,6 +181,7 @@ class ConcurrentRunner(MapRunner):
             result = [pair async for pair in result] if inspect.isasyncgen(result) else await result
             return self.outcome(argument, result)
         except BaseException as error:
+            self.end_failed_call(argument)
             return self.cause(error)
 
     async def _in_thread(self, argument: Any) -> CallResult | Cause:
@@ -187,7 +189,32 @@ class ConcurrentRunner(MapRunner):
             try:
                 return self.outcome(argument, self.function(argument))
             except BaseException as error:
+                self.end_failed_call(argument)
                 return self.cause(error)
+            finally:
+                # This thread may have a working folder of its own, which no other thread can restore.
+                self.link.guard.restore()
 
         run: Callable[..., CallResult | Cause] = contextvars.copy_context().run
         return await self._loop.loop.run_in_executor(self._loop.threads, run, call)
+
+
+class ConcurrentBatchRunner(ConcurrentRunner, BatchRunner):
+    """Runs a map task with many batches in flight."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._most_started = _MOST_FINISHED // self.batch_size + 4 * self._limit
+
+    def call_batch(self, item_slice: ItemSlice, batch: CallBatch) -> None:
+        self._started.append(self._start_batch(batch, self._take_finished))
+        self._take_finished()
+
+    def _start_batch(self, batch: CallBatch, meanwhile: Callable[[], None]) -> _StartedCall:
+        return self._start(batch.start, self.cached(batch) or batch, meanwhile, batch)
+
+    def _settle(self, started: _StartedCall, result: CallResult | Cause) -> int:
+        assert started.batch
+        halves = self.settle_batch(started.batch, result)
+        self._started.extendleft(reversed([self._start_batch(it, lambda: None) for it in halves]))
+        return started.batch.start if halves else started.batch.stop

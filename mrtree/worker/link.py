@@ -16,7 +16,7 @@ from mrtree.worker.guard import Guard
 from mrtree.worker.messages import Ask, Fetch, Location, Message, Put, Reply
 
 # The cursor is a few integers in memory that the worker's supervisor can read, even after its death.
-TASK, PHASE, BASE, OFFSET, DEADLINE = range(5)  # the position is BASE + OFFSET
+TASK, PHASE, BASE, OFFSET, DEADLINE, WIDTH = range(6)  # the position is BASE + OFFSET
 IDLE, CALLING, READING, SETTING_UP = range(4)
 NO_TASK = -1
 _NUMBERS = 64
@@ -28,6 +28,7 @@ class Cursor:
     """Shared memory that shows which call a worker is in, so that its death can be blamed on that call.
 
     DEADLINE, by `time.monotonic_ns`, is for calls that run side by side: that of the first to time out.
+    WIDTH is the size of a batch, which tells it from its first half at the same position.
     """
 
     def __init__(self, memory: Any = None) -> None:

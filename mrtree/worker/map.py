@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, groupby
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 from mrtree import formats
@@ -20,6 +20,7 @@ from mrtree.deps import keys
 from mrtree.errors import CallError
 from mrtree.formats import Batch
 from mrtree.formats.batches import ZEROS
+from mrtree.plan.limits import Request
 from mrtree.plan.positions import ITEM, items_touched
 from mrtree.plan.stage import Stage
 from mrtree.plan.tasks import Cause, Checkpoint, Map, Tallies, TaskFailure
@@ -31,7 +32,7 @@ from mrtree.worker.call_cache import SLOW, CallCache, always_reads
 from mrtree.worker.collect import MOST_SKIPPED, CallResult, Collector, absorb_after, gather
 from mrtree.worker.context import CallContext, current
 from mrtree.worker.errors import blame
-from mrtree.worker.messages import Done, Mapped
+from mrtree.worker.messages import Done, Mapped, Release
 from mrtree.worker.pairs import checked_columns, chunks
 
 CHECKPOINT = 1.7  # seconds: the most work that a kill can cost, beside the calls in flight
@@ -93,7 +94,7 @@ class MapRunner:
     def run(self) -> Done:
         stop = None
         for section in item_slices(self.items, self.task.start, self.task.stop, self.stage, self.call.run):
-            if stop := self._map_section(section):
+            if stop := self.map_item(section):
                 break
         self.finish(stop or self.task.stop)
         return Done(self.order.id, perf_counter() - self.began, self.collector.slowest)
@@ -104,7 +105,8 @@ class MapRunner:
         self.collector.cut(stop)
         self.due = perf_counter() + self.interval
 
-    def _map_section(self, section: ItemSlice) -> int | None:
+    def map_item(self, section: ItemSlice) -> int | None:
+        """Read and map one item, or a part of one. Return a position if the task should end there."""
         began = perf_counter()
         try:
             self.show_reading(section.start)
@@ -182,6 +184,13 @@ class MapRunner:
         if type(argument) is File:
             with suppress(CallError, OSError):
                 finish(argument)
+
+    def wait_for_rate(self) -> None:
+        """Wait until the job's --rate allows another call."""
+        if rate := self.stage.policy.rate:
+            ticket, grant = self.link.ask(Request("calls", None, (("calls", 1 / rate),)))
+            self.link.send(Release(ticket))
+            sleep(grant.wait)
 
     def cause(self, error: BaseException) -> Cause:
         return blame(error, self.collector.wants_traceback)

@@ -56,7 +56,7 @@ class WorkerState(RunContext):
     def _loop(self) -> Loop:
         from mrtree.worker.concurrent import Loop
 
-        return Loop(self.link)
+        return Loop()
 
     def run(self, task: Task) -> None:
         """Run a task. One with `concurrency` may run beside others, in its own thread, and has no cursor."""
@@ -90,11 +90,16 @@ class WorkerState(RunContext):
             loop = self._loop if task.concurrency else None
         cursor = self.link.cursor
         call.task, call.items, call.position = task, self._items_of(task, stage), lambda: cursor.position
+        function, batched = self._functions[task.stage], stage.batch or formats.mode(stage.each).arrow
         if loop:
-            from mrtree.worker.concurrent import ConcurrentRunner
+            from mrtree.worker.concurrent import ConcurrentBatchRunner, ConcurrentRunner
 
-            return ConcurrentRunner(loop, stage, self._functions[task.stage], call).run()
-        return SerialRunner(stage, self._functions[task.stage], call).run()
+            return (ConcurrentBatchRunner if batched else ConcurrentRunner)(loop, stage, function, call).run()
+        if batched:
+            from mrtree.worker.batches import SerialBatchRunner
+
+            return SerialBatchRunner(stage, function, call).run()
+        return SerialRunner(stage, function, call).run()
 
     def _items_of(self, task: StageTask, stage: Stage) -> Items:
         """Load a leaf's items. The last are kept, since a leaf is often mapped by several tasks in a row."""
@@ -116,7 +121,7 @@ class WorkerState(RunContext):
         if stage.setup:
             run = self._on_loop(stage.setup) if is_async(function) or is_async(stage.setup) else stage.setup
             more = [_set_up(self, "setup", run, *more)]
-        bound = _bound(function, more, formats.mode(stage.each).unpacks)
+        bound = _bound(function, more, formats.mode(stage.each).unpacks and not stage.batch)
         if not stage.records:
             return bound
         from mrtree.worker.records import as_pairs

@@ -67,7 +67,7 @@ def test_the_reducer_reads_one_stream_by_key_bytes_and_input_order(mr):
         ("count_distinct", 3),
         ("approx_distinct", 3),
         ("most_common(1)", [["0.5", 1]]),
-        ("approx_quantiles(0.5)", [pytest.approx(2, rel=0.01)]),
+        ("approx_quantiles(0.5)", pytest.approx(2, rel=0.01)),
     ],
 )
 def test_a_built_in_reducer_reads_numbers_where_it_needs_them(mr, name, value):
