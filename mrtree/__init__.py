@@ -1,7 +1,5 @@
 """Turn a pile of files into one answer on all cores, and never lose or repeat finished work."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
@@ -11,7 +9,9 @@ __all__ = [
     "Incomplete",
     "Job",
     "MrtreeError",
+    "Pool",
     "Result",
+    "imap",
     "llm",
     "mapreduce",
     "reducers",
@@ -20,31 +20,39 @@ __all__ = [
     "source",
 ]
 
+TYPE_CHECKING = False  # as `typing` has it, whose import would delay the start of the workers
 if TYPE_CHECKING:
     from mrtree import llm, reducers
-    from mrtree.api import Result, mapreduce, run, scan
+    from mrtree.api import mapreduce, run, scan
+    from mrtree.pool import Pool
+    from mrtree.pool import imap
+    from mrtree.pool import map as map
+    from mrtree.result import Result
     from mrtree.errors import Incomplete, MrtreeError
     from mrtree.job import Job
     from mrtree.sources.file import Chunk, File
     from mrtree.worker.context import source
 else:
-    # Each name is imported on first use, so that `mrtree --help` and every worker start fast.
-    _HOMES = {
-        "Chunk": "sources.file",
-        "File": "sources.file",
-        "Incomplete": "errors",
-        "Job": "job",
-        "MrtreeError": "errors",
-        "source": "worker.context",
-    }
 
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
+    def __getattr__(name: str) -> object:
+        """Import each public name on first use, so that `mrtree --help` and every worker start fast."""
+        from importlib import import_module
+
+        if name not in __dir__():
             raise AttributeError(f"module 'mrtree' has no attribute {name!r}")
         if name in ("llm", "reducers"):
             return import_module(f"mrtree.{name}")
-        globals()[name] = found = getattr(import_module(f"mrtree.{_HOMES.get(name, 'api')}"), name)
+        homes = {
+            "sources.file": ("Chunk", "File"),
+            "errors": ("Incomplete", "MrtreeError"),
+            "job": ("Job",),
+            "pool": ("Pool", "imap", "map"),
+            "result": ("Result",),
+            "worker.context": ("source",),
+        }
+        home = next((home for home, names in homes.items() if name in names), "api")
+        globals()[name] = found = getattr(import_module(f"mrtree.{home}"), name)
         return found
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        return [*__all__, "map", "__version__"]  # `import *` must not hide the built-in `map`

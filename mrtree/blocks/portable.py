@@ -12,7 +12,7 @@ import io
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
@@ -202,6 +202,34 @@ def version(value: Any) -> bytes:
     """Return a hash that is the same in every process that has the same code and the same data."""
     with copying_unfinished_modules():
         return _hash(value)
+
+
+def versions(values: Iterable[Any]) -> list[bytes]:
+    """Return a hash of each value's content, which is likewise the same in every process."""
+    with copying_unfinished_modules():
+        return list(map(_content_hash, values))
+
+
+class _ContentPickler(_HashingPickler):
+    """Also tells strings, sets and frozensets apart, and leaves out what pickling itself caches in a class."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and reduced[0] is _adopt:
+            reduced[2][0].pop("__slotnames__", None)
+        return reduced
+
+    def persistent_id(self, obj: Any) -> bytes | None:
+        if type(obj) in (set, frozenset):
+            return b"\xff" + type(obj).__name__.encode() + b"".join(sorted(map(_content_hash, obj)))
+        return super().persistent_id(obj)
+
+
+def _content_hash(value: Any) -> bytes:
+    if type(value) in (int, float, str, bytes):
+        return xxh3_128_digest(pickle.dumps(value, PROTOCOL))
+    _ContentPickler(file := io.BytesIO()).dump(value)
+    return xxh3_128_digest(file.getbuffer())
 
 
 def _hash(value: Any) -> bytes:

@@ -7,11 +7,13 @@ dask/       worker processes on a Dask cluster     placement   which worker gets
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Protocol
 
 from mrtree.engines.launcher import ForkServer, fill_standard_descriptors
+
+__all__ = ["Engine", "ForkServer", "started"]
 
 if TYPE_CHECKING:
     from mrtree.engines.placement import AnyTask, Handler
@@ -36,8 +38,8 @@ class Engine(Protocol):
     def end(self) -> None:
         """Finish the run, if there is one: kill the busy workers, and have the others close its files."""
 
-    def begin_calls(self) -> None:
-        """Get ready for `CallTask`s, which belong to no run."""
+    def begin_calls(self, module_paths: Iterable[str]) -> None:
+        """Get ready for `CallTask`s, which belong to no run, and must run these files as they are now."""
 
     def forget(self, function: int) -> None:
         """Have the workers drop a function that no more `CallTask`s will use."""

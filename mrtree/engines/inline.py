@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Iterable
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
@@ -57,7 +58,7 @@ class InlineEngine:
         if state:
             self._context.run(state.close)
 
-    def begin_calls(self) -> None:
+    def begin_calls(self, module_paths: Iterable[str]) -> None:
         from mrtree.worker.calls import CallRunner
 
         self._calls = self._calls or CallRunner(self._link, self._guard)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from mrtree.engines.cores import usable_cores
@@ -22,24 +24,19 @@ class LocalEngine(WorkerGroup[WorkerProcess]):
     is_local = True
 
     def __init__(self, options: Options, server: ForkServer, start: Start) -> None:
-        super().__init__()
+        super().__init__(start.most_tasks)
         self.size = self._most = options.workers or usable_cores()
         self._server, self._first_message, self._memory = server, start, options.memory
         self._run: tuple[WorkerConfig, str] | None = None
-        self._sources: ModuleSources = {}  # every local module that a worker may have imported
         self._bell = Bell()
         for _ in range(self.size if start.initializer else min(self.size, _EARLY_WORKERS)):
             self._add()
 
     def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
         self.size = min(self._most, plan.max_workers or self._most)
-        # A pool's workers keep their modules, so only new workers can run a module that has been edited.
-        edited = self._first_message.in_pool and any(
-            self._sources.get(name, source) != source for name, source in config.sources.items()
-        )
-        self._sources.update(config.sources)
-        leaving = [number for number, it in self._workers.items() if edited or it.slot > self.size]
-        stop_all([self._workers.pop(number) for number in leaving])
+        if self._first_message.in_pool:
+            self._replace_stale([path for path, _ in config.sources.values()])
+        self._stop([number for number, it in self._workers.items() if it.slot > self.size])
         self._run = config, scratch
 
     def end(self) -> None:
@@ -57,8 +54,16 @@ class LocalEngine(WorkerGroup[WorkerProcess]):
         finally:
             self._workers = {number: it for number, it in self._workers.items() if not it.gone}
 
-    def begin_calls(self) -> None:
-        """Nothing is needed, since these workers take calls at any time outside a run."""
+    def begin_calls(self, module_paths: Iterable[str]) -> None:
+        self._replace_stale(module_paths)
+
+    def _replace_stale(self, module_paths: Iterable[str]) -> None:
+        """Stop the idle workers that are older than one of these files: a pool's workers keep their modules."""
+        edited = max((os.stat(path).st_ctime for path in module_paths if os.path.exists(path)), default=0)
+        self._stop([number for number, it in self._workers.items() if it.born < edited and not it.tasks])
+
+    def _stop(self, numbers: list[int]) -> None:
+        stop_all([self._workers.pop(number) for number in numbers])
 
     def _can_add(self) -> bool:
         return len(self._workers) < self.size

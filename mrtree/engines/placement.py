@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -38,7 +39,7 @@ class WorkerHandle(ABC):
         self.tasks: dict[int, AnyTask] = {}
         self.starting: set[int] = set()  # the tasks that have calls yet to start
         self.used = False  # whether it has run user code
-        self.slot = 0
+        self.slot = self.tasks_done = 0
         self.functions: set[int] = set()  # those that it has been sent for `CallTask`s
 
     def give(self, task: AnyTask) -> None:
@@ -53,7 +54,7 @@ class WorkerHandle(ABC):
 
     def note(self, message: object) -> None:
         if isinstance(message, messages.Done):
-            del self.tasks[message.id]
+            self.tasks_done += isinstance(self.tasks.pop(message.id), CallTask)
         if isinstance(message, messages.Done | messages.Dispatched):
             self.starting.discard(message.id)
 
@@ -75,7 +76,8 @@ W = TypeVar("W", bound=WorkerHandle)
 class WorkerGroup(ABC, Generic[W]):
     """The workers of an engine. One is added when there is work for it, and replaced when it dies."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_tasks: int | None) -> None:
+        self._most_tasks = most_tasks  # that a worker does before it is replaced
         self._numbers = count()
         self._workers: dict[int, W] = {}
         self._slots: dict[int, int] = {}
@@ -162,6 +164,9 @@ class WorkerGroup(ABC, Generic[W]):
             slot = self._slots[number]
             if isinstance(message, messages.Done):
                 self._failed_starts[slot] = 0
+                worker = self._workers.get(number)
+                if worker and not worker.tasks and worker.tasks_done >= (self._most_tasks or math.inf):
+                    self._workers.pop(number).retire()
             if not isinstance(message, StartFailed):
                 passed.append((number, message))
                 continue

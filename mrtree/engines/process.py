@@ -29,6 +29,7 @@ _CHECK = 0.02  # seconds between checks of a worker's limits
 _LONGEST_TICK = 0.25  # seconds. A longer gap between two checks means that the job was stopped
 _OWN_TIMEOUT = 1.5  # seconds that a worker has to time out a concurrent call by itself
 _EXIT_WAIT, _INTERRUPTED_EXIT_WAIT = 30.0, 0.5  # seconds that an idle worker has to close its files
+_FILE_CLOCK_TICK = 0.01  # seconds that a file's time may lag behind the clock
 _SOCKET_BUFFER = 4 << 20
 
 Report = Message | StartFailed
@@ -72,6 +73,7 @@ class WorkerProcess(WorkerHandle):
         self.in_run = self.has_loaded = self.gone = False
         self.unanswered = 0  # messages that it has yet to answer with `Ready`
         self._scratch: str | None = None
+        self.born = time.time() - _FILE_CLOCK_TICK
         self._status_data = b""
         self._cancelled = False
         self._seen: tuple[tuple[int, int, int], float] | None = None  # a call, and when it was first seen

@@ -24,26 +24,13 @@ from mrtree.worker.errors import blame, explain, timed_out
 from mrtree.worker.guard import Guard, flush_streams
 from mrtree.worker.link import BASE, CALLING, IDLE, NO_TASK, OFFSET, PHASE, SETTING_UP, TASK, Link
 from mrtree.worker.messages import Dispatched, Done, Printed
-from mrtree.worker.wire import CallTask, Definition, Parcel
+from mrtree.worker.wire import CallTask, Definition, FailedCall, Parcel, Returned
 
 if TYPE_CHECKING:
     from mrtree.worker.concurrent import Loop
 
 _LONGEST_TASK = 0.05  # seconds. After this a task ends early, so that its other items can be shared out
 _TRACEBACKS = 10  # in one task. Later failures have only their one line
-
-
-class FailedCall(NamedTuple):
-    cause: Cause
-    exception: bytes = b""  # its pickle, if it has one
-
-
-class Returned(NamedTuple):
-    """The results of the first `count` calls of a task, with None for each call in `failed`."""
-
-    count: int  # type: ignore[assignment]
-    values: Parcel
-    failed: dict[int, FailedCall]
 
 
 @dataclass
@@ -129,7 +116,7 @@ class CallRunner:
                 if definition.folder != self._folder:
                     guard.enter(definition.folder)
                     self._folder = definition.folder
-            function, setup = context.run(pickle.loads, definition.payload)
+            function, setup, unpacks = context.run(pickle.loads, definition.payload)
             step = "shared"
             more = [context.run(shared_data.read, shared)] if shared else []
             step = "setup"
@@ -145,7 +132,11 @@ class CallRunner:
         finally:
             guard.restore()
             slots[PHASE] = IDLE
-        call = (lambda item: function(item, more[0])) if more else function
+        call = function
+        if unpacks:
+            call = lambda item: function(*item, *more)  # noqa: E731
+        elif more:
+            call = lambda item: function(item, more[0])  # noqa: E731
         return _Function(context, call, is_async(function), bool(setup), definition.apart)
 
     def _call_in_turn(self, function: _Function, items: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:

@@ -14,13 +14,15 @@ from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from mrtree.blocks import portable
 from mrtree.errors import MrtreeError
 from mrtree.worker.errors import blame
 from mrtree.worker.guard import Guard
 from mrtree.worker.wire import Start
+
+K = TypeVar("K")
 
 _Global = tuple[int, str]  # the id of a module's globals in the caller, and a name
 
@@ -71,31 +73,31 @@ def _dump(value: Any) -> tuple[bytes, _Pickler]:
 class Initializer:
     """The caller's side: the pickled initializer, and a hash of each global and class that it uses."""
 
-    def __init__(self, function: Callable[..., object] | None, arguments: Iterable[Any] = ()) -> None:
+    def __init__(self, function: Callable[..., object] | None, arguments: Iterable[Any], runs_here: bool) -> None:
         self._call = function and partial(function, *arguments)
-        self.payload, pickler = _dump(self._call)
+        payload, pickler = _dump(None if runs_here else self._call)
+        self.payload = payload if function and not runs_here else b""
         self.modules = tuple(pickler.modules)
         self._functions = pickler.copies.functions  # kept, so that their ids stay theirs
-        self._globals = {name: portable.version(value) for name, value in pickler.globals.items()}
-        self._classes = {name: portable.version(cls) for name, cls in pickler.classes.items()}
-        self.version = portable.version(self._call) if function else b""
-        if not function:
-            self.payload = b""
+        self._globals, self._classes = _hashes(pickler.globals), _hashes(pickler.classes)
+
+    def version(self) -> bytes:
+        """Return a hash of the initializer as the workers got it, or b"" if there is none."""
+        call = pickle.loads(self.payload) if self.payload else self._call
+        return portable.versions([call])[0] if call else b""
 
     def dumps(self, value: Any) -> tuple[bytes, tuple[str, ...]]:
         """Pickle `value` for this pool's workers, like `portable.dumps`."""
         body, pickler = _dump(value)
-        kept = [
-            name
-            for name, now in pickler.globals.items()
-            if name in self._globals and portable.version(now) == self._globals[name]
-        ]
-        changed = [
-            name
-            for name, cls in pickler.classes.items()
-            if name in self._classes and portable.version(cls) != self._classes[name]
-        ]
+        now = _hashes({name: it for name, it in pickler.globals.items() if name in self._globals})
+        kept = [name for name in now if now[name] == self._globals[name]]
+        classes = _hashes({name: it for name, it in pickler.classes.items() if name in self._classes})
+        changed = [name for name in classes if classes[name] != self._classes[name]]
         return pickle.dumps(_Loads(body, kept, changed)), tuple(sorted({*pickler.modules, *self.modules}))
+
+
+def _hashes(values: Mapping[K, Any]) -> dict[K, bytes]:
+    return dict(zip(values, portable.versions(values.values()), strict=True)) if values else {}
 
 
 class _Loads(NamedTuple):

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from mrtree.plan.tasks import Cause
 from mrtree.store.addresses import BLOCK
 from mrtree.worker.messages import Put, Reply, WorkerConfig
 
@@ -40,6 +41,7 @@ class Start(NamedTuple):
     folder: str = ""
     path: Sequence[str] = ()
     initializer: bytes = b""
+    most_tasks: int | None = None  # after so many, it is replaced
     authkey: bytes = b""  # what the caller's `multiprocessing` managers expect
 
 
@@ -85,7 +87,7 @@ class Parcel(NamedTuple):
 class Definition(NamedTuple):
     """The function of a library `map`, as a worker needs it."""
 
-    payload: bytes  # a pickle of the function and its `setup`
+    payload: bytes  # a pickle of the function, its `setup`, and whether to unpack each item
     folder: str
     path: Sequence[str]
     apart: bool  # whether to pickle each result by itself, for the store
@@ -104,6 +106,19 @@ class CallTask:
     shared: str | None = None  # the file that holds what `shared` made
     alone: bool = False  # no other task may share its worker
     clean: bool = False  # and no other task may have used that worker
+
+
+class FailedCall(NamedTuple):
+    cause: Cause
+    exception: bytes = b""  # its pickle, if it has one
+
+
+class Returned(NamedTuple):
+    """The results of a task's first `calls` calls, with None for each call in `failed`."""
+
+    calls: int
+    values: Parcel
+    failed: dict[int, FailedCall]
 
 
 def _frame(message: Any) -> list[Any]:

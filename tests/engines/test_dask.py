@@ -12,11 +12,11 @@ from support.stores import check_store
 import mrtree
 
 GATED = """
-import os, time
+import os, psutil, time
 from mrtree import Job, reducers
 
 def mapper(value):
-    note_call(f"{value} {os.getppid()}")
+    note_call(f"{value} {psutil.Process().parent().ppid()}")
     while int(value) % 10 == 9 and os.path.exists("gate"):
         time.sleep(0.01)
     return [(int(value) % 3, value)]

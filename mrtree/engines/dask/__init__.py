@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from queue import Empty, Full, Queue
 from typing import TYPE_CHECKING, Any
@@ -72,7 +72,7 @@ class DaskEngine(WorkerGroup[RemoteWorker]):
     is_local = False
 
     def __init__(self, options: Options, client: Any, start: Start) -> None:
-        super().__init__()
+        super().__init__(start.most_tasks)
         self._options, self._first_message = options, start
         self._most = options.workers
         self._cluster = cluster.Cluster(options, client)
@@ -93,7 +93,7 @@ class DaskEngine(WorkerGroup[RemoteWorker]):
         self._most = min(filter(None, (self._most, plan.max_workers)), default=None)
         self._start_agents(config, config.required_paths, scratch)
 
-    def begin_calls(self) -> None:
+    def begin_calls(self, module_paths: Iterable[str]) -> None:
         if not self._ended:
             self._start_agents(None, (), "")
 
