@@ -16,7 +16,10 @@ def _command(bench: Bench, library: str, program: str) -> Command:
 
 
 def _race(program: str, title: str, target: float, bench: Bench) -> Result:
-    entrants = {"Pool": _command(bench, "multiprocessing", program), "mrtree": _command(bench, "mrtree", program)}
+    entrants = {
+        "Pool": _command(bench, "multiprocessing", program),
+        "mrtree": _command(bench, "mrtree", program),
+    }
     return run(bench, Race(title, entrants, target, figures=lambda traces: []))
 
 
@@ -35,5 +38,7 @@ WORKLOADS = {
     "kmeans-mapreduce": partial(_race, "kmeans-mapreduce", "20 rounds of k-means, one mapreduce each", 1.2),
     "trivial-map": partial(_race, "trivial", "A map of 1,000,000 trivial items", 2),
     "uneven-map": partial(_race, "uneven", "A map of 2,000 calls of 1 to 100 ms", 1.0),
-    "endless-imap": partial(_figure, "endless", "An endless imap with a slow reader", "growth in memory", "MB", 20),
+    "endless-imap": partial(
+        _figure, "endless", "An endless imap with a slow reader", "growth in memory", "MB", 20
+    ),
 }

@@ -1,6 +1,5 @@
 """Turn a pile of files into one answer on all cores, and never lose or repeat finished work."""
 
-
 __version__ = "0.1.0"
 
 __all__ = [
@@ -24,12 +23,11 @@ TYPE_CHECKING = False  # as `typing` has it, whose import would delay the start 
 if TYPE_CHECKING:
     from mrtree import llm, reducers
     from mrtree.api import mapreduce, run, scan
-    from mrtree.pool import Pool
-    from mrtree.pool import imap
-    from mrtree.pool import map as map
-    from mrtree.result import Result
     from mrtree.errors import Incomplete, MrtreeError
     from mrtree.job import Job
+    from mrtree.pool import Pool, imap
+    from mrtree.pool import map as map
+    from mrtree.result import Result
     from mrtree.sources.file import Chunk, File
     from mrtree.worker.context import source
 else:

@@ -6,8 +6,9 @@ Prints each test that does not pass, with the reason, and exits 1 if one fails f
 import sys
 import unittest
 import warnings
-from test import _test_multiprocessing as cpython
 from unittest import mock
+
+from test import _test_multiprocessing as cpython
 
 import mrtree
 
@@ -42,7 +43,9 @@ def main() -> int:
     outcomes = {}
     with mock.patch("multiprocessing.Pool", mrtree.Pool):
         for tests in map(vars(cpython).get, CLASSES):
-            case = type(tests.__name__, (tests, unittest.TestCase), {"TYPE": "processes", "Pool": mrtree.Pool})
+            case = type(
+                tests.__name__, (tests, unittest.TestCase), {"TYPE": "processes", "Pool": mrtree.Pool}
+            )
             for name in unittest.defaultTestLoader.getTestCaseNames(case):
                 outcomes[name] = run(case, name)
     for name, why in outcomes.items():

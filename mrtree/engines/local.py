@@ -14,7 +14,7 @@ from mrtree.worker.messages import Reply, WorkerConfig
 if TYPE_CHECKING:
     from mrtree.engines.launcher import ForkServer
     from mrtree.options import Options
-    from mrtree.plan.stage import ModuleSources, Plan
+    from mrtree.plan.stage import Plan
     from mrtree.worker.wire import Start
 
 _EARLY_WORKERS = 2  # these import the job's libraries while the coordinator loads the job

@@ -47,7 +47,9 @@ _INSTEAD = MappingProxyType(
 )
 
 
-def map(func: Callable[..., R], items: Iterable[Any], chunksize: int | None = None, **options: Any) -> list[R]:
+def map(
+    func: Callable[..., R], items: Iterable[Any], chunksize: int | None = None, **options: Any
+) -> list[R]:
     """Call `func` with each item, in worker processes, and return the results in order.
 
     If calls fail, all the others finish, and then `Incomplete` is raised. With `name=`, finished calls are
@@ -284,7 +286,9 @@ class Pool:
             payload, modules = self._initializer.dumps((func, call.setup, unpacks))
         definition = Definition(payload, os.getcwd(), list(sys.path), apart=bool(options.name))
         chunksize = chunksize or (1 if self._most_tasks else None)
-        mapping = Mapping(next(self._ids), definition, Policy().given(options), chunksize, files := ExitStack())
+        mapping = Mapping(
+            next(self._ids), definition, Policy().given(options), chunksize, files := ExitStack()
+        )
         with ExitStack() as on_error:
             on_error.push(files)
             if options.name or call.progress:
@@ -295,12 +299,18 @@ class Pool:
             on_error.pop_all()
 
     def _add_progress(
-        self, mapping: Mapping, files: ExitStack, call: api.CallOptions, code: object, modules: tuple[str, ...]
+        self,
+        mapping: Mapping,
+        files: ExitStack,
+        call: api.CallOptions,
+        code: object,
+        modules: tuple[str, ...],
     ) -> None:
         """Give a map its view and, if it has a name, its store."""
         from mrtree.pool.progress import Progress
         from mrtree.pool.saved_calls import SavedCalls, Stores, version_of
         from mrtree.store.jobs import state_folder
+        from mrtree.store.opening import FORMAT
         from mrtree.store.records import JobRecord, StageRecord
 
         options, database, generation = call.options, None, ""
@@ -317,8 +327,12 @@ class Pool:
             uses_model=False,
             started=time.time(),
             depth=1,
+            format=FORMAT,
+            from_python=True,
         )
-        mapping.progress = Progress(record, mapping.policy.tolerate, files.enter_context(call.view()), database)
+        mapping.progress = Progress(
+            record, mapping.policy.tolerate, files.enter_context(call.view()), database
+        )
 
 
 def _end(owner: int, dispatcher: Dispatcher, resources: ExitStack) -> None:
@@ -336,7 +350,9 @@ def _share(make: Callable[[], Any], files: ExitStack) -> str:
     from mrtree.worker import shared_data
     from mrtree.worker.errors import explain
 
-    path = f"{files.enter_context(tempfile.TemporaryDirectory(prefix='mrtree-'))}/shared-{os.urandom(8).hex()}"
+    path = (
+        f"{files.enter_context(tempfile.TemporaryDirectory(prefix='mrtree-'))}/shared-{os.urandom(8).hex()}"
+    )
     try:
         shared_data.write(make(), path)
     except Exception as error:
@@ -357,4 +373,6 @@ def _check_positive(label: str, number: object) -> None:
 
 def _check_names(options: dict[str, Any], known: tuple[str, ...]) -> None:
     if unknown := sorted(options.keys() - known):
-        raise UsageError(f"a pool or a map takes no option {unknown[0]!r}; it takes {', '.join(sorted(known))}")
+        raise UsageError(
+            f"a pool or a map takes no option {unknown[0]!r}; it takes {', '.join(sorted(known))}"
+        )

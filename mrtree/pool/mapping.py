@@ -188,7 +188,15 @@ class Mapping:
             self._next_start = now + 1 / policy.rate
         beside_others = bool(policy.concurrency) and not task.alone
         return CallTask(
-            id, self.id, self._definition, items, policy.timeout, beside_others, self.shared, task.alone, task.clean
+            id,
+            self.id,
+            self._definition,
+            items,
+            policy.timeout,
+            beside_others,
+            self.shared,
+            task.alone,
+            task.clean,
         )
 
     def _task_size(self) -> int:
@@ -208,7 +216,9 @@ class Mapping:
             size = self._task_size()
             window: float = 2 * slots * size
             if self._finished:
-                window = max(window, min(_WINDOW_BYTES / self._per_item, slots * max(_WINDOW_ITEMS, 4 * size)))
+                window = max(
+                    window, min(_WINDOW_BYTES / self._per_item, slots * max(_WINDOW_ITEMS, 4 * size))
+                )
             if self.reads_all or self.discards:
                 reader.taken = self._finished
             if window != reader.window or self.reads_all or self.discards:
@@ -236,7 +246,9 @@ class Mapping:
             self._look_ahead = min(2 * self._look_ahead, _LAZY_TASK) if found else 1
         if items:
             first = self._scheduler.items
-            self._leaves[self._scheduler.add_leaf(Leaf(len(items))).number] = _LeafItems(first, indices, items, keys)
+            self._leaves[self._scheduler.add_leaf(Leaf(len(items))).number] = _LeafItems(
+                first, indices, items, keys
+            )
 
     def task_ended(self, message: Done | Died) -> None:
         if self.has_ended:

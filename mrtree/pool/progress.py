@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from mrtree.plan import events
 from mrtree.plan.events import Failure, JobState, ShardState, View
-from mrtree.plan.failures import judge
 from mrtree.plan.tree import Shard
 from mrtree.store import records
 from mrtree.store.records import JobRecord, ShardRecord
@@ -29,11 +28,15 @@ def tolerates(tolerance: Tolerance, failed: int, items: int) -> bool:
 
 
 class Progress:
-    def __init__(self, record: JobRecord, tolerance: Tolerance, view: View, database: Database | None) -> None:
+    def __init__(
+        self, record: JobRecord, tolerance: Tolerance, view: View, database: Database | None
+    ) -> None:
         self._record, self._tolerance, self._view, self._database = record, tolerance, view, database
         self._failures: list[Failure] = []
         self._began = time.monotonic()
         record.listed = False
+        if database:
+            record.manifest = records.write_manifest(database, []).hex()
 
     def begin(self, workers: int) -> None:
         self._record.workers = workers
@@ -88,7 +91,9 @@ class Progress:
         self._save(shard)
         counts = record.inputs, record.inputs_reused, record.inputs_failed, record.tolerated
         seconds = time.monotonic() - self._began
-        self._view(events.RunEnded(record.id, state, *counts, record.rows, 1, seconds, done=record.inputs_done))
+        self._view(
+            events.RunEnded(record.id, state, *counts, record.rows, 1, seconds, done=record.inputs_done)
+        )
 
     def _shard_counts(self) -> tuple[int, int, int]:
         record = self._record

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import pickle
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from queue import Empty
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from mrtree.errors import Incomplete, MrtreeError
+from mrtree import api
+from mrtree.errors import Incomplete
 from mrtree.pool.mapping import Batch, Ending, Mapping, Reader
 from mrtree.pool.progress import tolerates
 from mrtree.text import count, printable
@@ -59,8 +58,7 @@ class Receiver:
             self._first = index, exception
         if self._lazy and self._failed == 1 and not any(self.mapping.policy.tolerate):
             # The end, where failures are reported, may never come.
-            text = f"{failure.place} failed: {failure.error}. The other items go on."
-            warnings.warn(printable(text), RuntimeWarning, stacklevel=5)
+            api.warn(f"{failure.place} failed: {failure.error}. The other items go on.")
 
     def cancel(self, error: BaseException, kills: bool) -> None:
         self.mapping.cancel(error, kills)
@@ -88,14 +86,12 @@ class Receiver:
             return
         failures = [self._failures[index] for index in sorted(self._failures)]
         if self._options.allow_incomplete:
-            warn_incomplete(self._failed, failures[0], stacklevel=5)
+            api.warn_incomplete(self._failed, failures[0])
             return
         cause = None
         with suppress(Exception):
             cause = pickle.loads(self._first[1])
-        error = Incomplete(self._describe(failures), self._options.name or "map", failures)
-        error.result = result
-        raise error from cause
+        raise Incomplete(self._describe(failures), self._options.name or "map", failures, result) from cause
 
     def _describe(self, failures: list[Failure]) -> str:
         advice = (
@@ -130,7 +126,12 @@ class Results(Generic[R]):
 
     def __init__(self, receiver: Receiver, ordered: bool, owner: object) -> None:
         assert isinstance(receiver.mapping.items, Reader)
-        self._receiver, self._reader, self._ordered, self._owner = receiver, receiver.mapping.items, ordered, owner
+        self._receiver, self._reader, self._ordered, self._owner = (
+            receiver,
+            receiver.mapping.items,
+            ordered,
+            owner,
+        )
         self.on_end: Callable[[], None] | None = None
         self._ready: deque[R] = deque()
         self._early: dict[int, list[R]] = {}  # by first index; they wait for earlier items
@@ -178,7 +179,9 @@ class Results(Generic[R]):
         if isinstance(batch.indices, range):
             self._early[batch.indices.start] = batch.values
         else:
-            self._early.update((index, [value]) for index, value in zip(batch.indices, batch.values, strict=True))
+            self._early.update(
+                (index, [value]) for index, value in zip(batch.indices, batch.values, strict=True)
+            )
         while values := self._early.pop(self._passed, None):
             self._ready += values
             self._passed += len(values)
@@ -197,8 +200,3 @@ class Results(Generic[R]):
             self.close()
         else:  # as with `multiprocessing`, the calls may be wanted only for what they do
             self._receiver.mapping.discards = True
-
-
-def warn_incomplete(failed: int, first: Failure, stacklevel: int) -> None:
-    text = f"the result is incomplete: {count(failed, 'call')} failed. The first: {first.place}: {first.error}"
-    warnings.warn(printable(text), RuntimeWarning, stacklevel=stacklevel)

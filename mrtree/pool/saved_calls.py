@@ -17,6 +17,7 @@ from mrtree import deps
 from mrtree.blocks import portable
 from mrtree.deps import modules
 from mrtree.options import Options
+from mrtree.plan.stage import ModuleSources
 from mrtree.store import addresses, records
 from mrtree.store.database import Database
 from mrtree.store.opening import open_to_write
@@ -46,12 +47,14 @@ class Stores:
                     before = records.read_job(database)
                     if fresh:
                         database.delete(database.keys(addresses.NOTE))
-                    generation = os.urandom(8).hex() if fresh else before.epoch if before else ""
+                    generation = os.urandom(8).hex() if fresh else before.generation if before else ""
                     self._open[folder] = OpenStore(database, generation), stack.pop_all()
             self._users[folder] += 1
             store, _ = self._open[folder]
         try:
-            yield store._replace(generation=os.urandom(8).hex()) if fresh and self._users[folder] > 1 else store
+            yield (
+                store._replace(generation=os.urandom(8).hex()) if fresh and self._users[folder] > 1 else store
+            )
         finally:
             with self._lock:
                 self._users[folder] -= 1
@@ -59,9 +62,11 @@ class Stores:
                     self._open.pop(folder)[1].close()
 
 
-def version_of(code: object, initializer: bytes, names: Iterable[str], options: Options) -> tuple[bytes, list[str]]:
+def version_of(
+    code: object, initializer: bytes, names: Iterable[str], options: Options
+) -> tuple[bytes, list[str]]:
     """Return the hash of all that a map's results depend on but the items, and its local modules' paths."""
-    sources: modules.ModuleSources = {}
+    sources: ModuleSources = {}
     modules.gather(sources, names)
     files = [deps.FileDependency(path, path).digest() for path in options.depends]
     texts = sorted((name, text) for name, (_, text) in sources.items())

@@ -73,7 +73,9 @@ def _dump(value: Any) -> tuple[bytes, _Pickler]:
 class Initializer:
     """The caller's side: the pickled initializer, and a hash of each global and class that it uses."""
 
-    def __init__(self, function: Callable[..., object] | None, arguments: Iterable[Any], runs_here: bool) -> None:
+    def __init__(
+        self, function: Callable[..., object] | None, arguments: Iterable[Any], runs_here: bool
+    ) -> None:
         self._call = function and partial(function, *arguments)
         payload, pickler = _dump(None if runs_here else self._call)
         self.payload = payload if function and not runs_here else b""

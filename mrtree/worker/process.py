@@ -26,6 +26,7 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from mrtree import formats
 from mrtree.deps.modules import Importer, is_local
 from mrtree.errors import MrtreeError
 from mrtree.store.database import Database
@@ -88,7 +89,7 @@ class _Worker:
         self._guard.write_to(*self._outputs)
         current_guard.set(self._guard)
         self._inbox: SimpleQueue[Callable[[], Any]] = SimpleQueue()
-        self._in_pool = False
+        self._in_pool = self._has_run = False
         self._calls: CallRunner | None = None
         # These belong to the current run.
         self._link = self._new_link()
@@ -190,8 +191,10 @@ class _Worker:
         for name, value in config.env.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
-        if not self._in_pool:  # a pool's modules keep what its initializer set, as the caller's do
+        if self._has_run and not self._in_pool:  # a pool's modules keep what its initializer set
             _forget_job()
+        self._has_run = True
+        run.callback(_remove_importers)
         _offer_to_children(config.sources, begin.scratch)
         look_up = None
         if config.store:
@@ -203,7 +206,7 @@ class _Worker:
         if any(stage.setup for stage in plan.stages) or not self._in_pool:
             run.callback(_flush_files)
         # Relative input names would mean nothing in the folder that `setup` changed to.
-        if not config.required_paths:
+        if not formats.mode(plan.stages[0].each).reads_files:
             guard.keeps_folder = lambda: self._cursor.slots[PHASE] == SETTING_UP
             run.callback(setattr, guard, "keeps_folder", lambda: False)
         self._state = WorkerState(plan, config, self._link, begin.slot, begin.scratch)
@@ -258,11 +261,14 @@ def _flush_files() -> None:
 
 def _forget_job() -> None:
     """Drop the last run's local modules, so that the next run imports its own. Libraries stay imported."""
-    for finder in [it for it in sys.meta_path if isinstance(it, Importer)]:
-        sys.meta_path.remove(finder)
-        for name in finder.sources:
-            sys.modules.pop(name, None)
-        invalidate_caches()
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and is_local(str(vars(module).get("__file__"))):
+            del sys.modules[name]
+    invalidate_caches()
+
+
+def _remove_importers() -> None:
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, Importer)]
 
 
 def _offer_to_children(sources: ModuleSources, scratch: str) -> None:

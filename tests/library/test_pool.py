@@ -80,7 +80,9 @@ def test_failures_may_be_allowed_tolerated_or_retried(pool, tmp_path):
     with pytest.warns(RuntimeWarning, match="1 call failed"):
         assert pool.map(int, "1x3", allow_incomplete=True) == [1, None, 3]
     assert pool.map(int, "1x3", tolerate=1) == [1, None, 3]
-    assert pool.map(lambda path: path.exists() or path.touch() or 1 / 0, [tmp_path / "a"], retries=1) == [True]
+    assert pool.map(lambda path: path.exists() or path.touch() or 1 / 0, [tmp_path / "a"], retries=1) == [
+        True
+    ]
     for method, expected in (pool.imap, {1, None, 3}), (pool.imap_unordered, {1, 3}):
         results = []
         with pytest.warns(RuntimeWarning, match="item 1"), pytest.raises(mrtree.Incomplete):
@@ -301,7 +303,12 @@ def test_a_named_map_survives_a_kill_and_finds_calls_by_content(mr):
         mr.write("words", words), mr.write("calls")
         return script(mr, NAMED).strip(), (mr.folder / "calls").read_text()
 
-    mr.write("helper.py", "N = 1"), mr.write("script.py", NAMED), mr.write("block"), mr.write("words", "ax by z")
+    (
+        mr.write("helper.py", "N = 1"),
+        mr.write("script.py", NAMED),
+        mr.write("block"),
+        mr.write("words", "ax by z"),
+    )
     with subprocess.Popen([sys.executable, "script.py"], cwd=mr.folder, env=mr.env) as process:
         wait_for(lambda: (mr.folder / "calls").exists() and mr.status("kept")["inputs_done"] == 2)
         family = descendants(process.pid)

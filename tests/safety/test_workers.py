@@ -227,7 +227,9 @@ def test_a_concurrent_call_that_changes_folder_moves_no_other(mr):
     (mr.folder / "moved").touch()
     done = mr("run", "job.py", "-m", "values", "-j", 1, "--allow-incomplete", code=None)
     assert done.stdout.count(str(mr.folder)) == 5
-    assert '"/"' in done.stdout or "os.chdir would change" in done.stderr  # where threads cannot have their own
+    assert (
+        '"/"' in done.stdout or "os.chdir would change" in done.stderr
+    )  # where threads cannot have their own
 
 
 @pytest.mark.parametrize(("deaths", "code"), [(2, 0), (3, 1)])
