@@ -98,8 +98,8 @@ def run_on(
 
     if not isinstance(job, Job):
         raise UsageError(f"run takes a Job, not {job!r}")
-    paths = map(os.fspath, [inputs] if isinstance(inputs, str | os.PathLike) else inputs)
-    return _call("run", job, list(paths), None, options, workers)
+    paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    return _call("run", job, [os.fspath(path) for path in paths], None, options, workers)
 
 
 def run_program(build: Build, inputs: Iterable[StrPath], **options: Any) -> Result[Any, Any]:

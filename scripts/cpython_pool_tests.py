@@ -15,12 +15,13 @@ import mrtree
 CLASSES = "_TestPool", "_TestPoolWorkerErrors", "_TestPoolWorkerLifetime"
 LEFT_OUT = "calls a method that mrtree.Pool leaves out"
 DIFFERENCES = {
+    "test_traceback": f"{LEFT_OUT}: apply",
     "test_make_pool": "reads the private list Pool._pool",
     "test_pool_worker_lifetime": "reads the private list Pool._pool",
     "test_map_unplicklable": "expects the pickling error itself; mrtree raises MrtreeError from it",
     "test_map_no_failfast": "expects the call's own exception; mrtree raises Incomplete from it",
     "test_resource_warning": "expects a ResourceWarning; a pool that is dropped just stops its workers",
-    "test_imap_handle_iterable_exception": "expects the iterable's error at its chunk's start, not in its place",
+    "test_imap_handle_iterable_exception": "expects the iterable's error before the rest of its chunk",
     "test_worker_finalization_via_atexit_handler_of_multiprocessing": "does not use the pool under test",
 }
 

@@ -211,7 +211,7 @@ def versions(values: Iterable[Any]) -> list[bytes]:
 
 
 class _ContentPickler(_HashingPickler):
-    """Also tells strings, sets and frozensets apart, and leaves out what pickling itself caches in a class."""
+    """Also tells strings, sets and frozensets apart, and leaves out what pickle itself caches in a class."""
 
     def reducer_override(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)

@@ -58,7 +58,7 @@ class LocalEngine(WorkerGroup[WorkerProcess]):
         self._replace_stale(module_paths)
 
     def _replace_stale(self, module_paths: Iterable[str]) -> None:
-        """Stop the idle workers that are older than one of these files: a pool's workers keep their modules."""
+        """Stop the idle workers that are older than one of these modules, which they may have imported."""
         edited = max((os.stat(path).st_ctime for path in module_paths if os.path.exists(path)), default=0)
         self._stop([number for number, it in self._workers.items() if it.born < edited and not it.tasks])
 

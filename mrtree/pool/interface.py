@@ -8,8 +8,8 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from itertools import count, islice
 from types import MappingProxyType
@@ -106,8 +106,7 @@ class Pool:
     ) -> Dispatcher:
         # The fork server's imports take as long as ours, so it starts first.
         is_local = self._options.get("engine") in (None, "local") and self._options.get("client") is None
-        server = engines.ForkServer() if is_local else None
-        resources.callback(lambda: server and server.close())
+        server = resources.enter_context(closing(engines.ForkServer())) if is_local else None
 
         from mrtree.pool.dispatcher import Dispatcher
         from mrtree.worker.initializer import Initializer
@@ -360,7 +359,7 @@ def _share(make: Callable[[], Any], files: ExitStack) -> str:
     return path
 
 
-def _as_sequence(items: Iterable[T], limit: object) -> list[T] | range:
+def _as_sequence(items: Iterable[T], limit: object) -> Sequence[Any]:
     _check_positive("limit", limit)
     assert isinstance(limit, int | None)
     return items[:limit] if isinstance(items, range) else list(islice(items, limit) if limit else items)

@@ -241,7 +241,8 @@ class Mapping:
             if found:
                 self._deliver(Batch([indices[at] for at in found], list(found.values())), reused=True)
                 rest = [at for at in range(len(items)) if at not in found]
-                indices, items, keys = ([column[at] for at in rest] for column in (indices, items, keys))
+                indices, keys = [indices[at] for at in rest], [keys[at] for at in rest]
+                items = [items[at] for at in rest]
                 self._has_more = not rest
             self._look_ahead = min(2 * self._look_ahead, _LAZY_TASK) if found else 1
         if items:

@@ -164,6 +164,8 @@ class Guard:
                 return
             loop, deadline = asyncio.get_running_loop(), self.now() + seconds
 
+            alarm: asyncio.TimerHandle
+
             def check() -> None:
                 nonlocal alarm
                 if (left := deadline - self.now()) > 0:

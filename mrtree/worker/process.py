@@ -124,7 +124,8 @@ class _Worker:
 
         self._reporting_errors(listen)
 
-    def _reporting_errors(self, function: Callable[..., object], *arguments: Any) -> None:
+    def _reporting_errors(self, function: Callable[..., object], *arguments: Any) -> bool:
+        """Call a function, and return whether it succeeded. Its error is sent as one that stops the job."""
         try:
             function(*arguments)
         except BaseException as error:
@@ -136,6 +137,8 @@ class _Worker:
             elif type(error).__module__ != MrtreeError.__module__:
                 error = MrtreeError(str(error))
             self._wire.send(Fatal(error))
+            return False
+        return True
 
     def _obey(self, message: Any) -> None:
         match message:
@@ -178,7 +181,8 @@ class _Worker:
 
             self._guard.enter(start.folder)
             self._call_runner()
-            initializer.run(start, self._guard)
+            if not self._reporting_errors(initializer.run, start, self._guard):
+                os._exit(1)  # no call may run without it
         import_early(start.job)
         self._send(Ready())
 

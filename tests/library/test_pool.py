@@ -310,9 +310,11 @@ def test_a_named_map_survives_a_kill_and_finds_calls_by_content(mr):
         mr.write("words", "ax by z"),
     )
     with subprocess.Popen([sys.executable, "script.py"], cwd=mr.folder, env=mr.env) as process:
-        wait_for(lambda: (mr.folder / "calls").exists() and mr.status("kept")["inputs_done"] == 2)
-        family = descendants(process.pid)
-        process.kill()
+        try:
+            wait_for(lambda: (mr.folder / "calls").exists() and mr.status("kept")["inputs"]["done"] == 2)
+            family = descendants(process.pid)
+        finally:
+            process.kill()
     wait_for(lambda: not any(map(is_alive, family)))
     (mr.folder / "block").unlink()
     assert run("c z yb xa") == ("c z b a", "cz")
