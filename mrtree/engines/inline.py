@@ -35,6 +35,8 @@ class InlineEngine:
         self._state: WorkerState | None = None
         self._calls: CallRunner | None = None
         self._handling = threading.RLock()
+        self._early: list[tuple[int, Message]] = []  # sent before the run's first `poll`
+        self._handle: Handler = self._early.extend
         self._woken = threading.Event()
         self._guard = Guard()
         self._guard.disturbed.append(True)  # nothing in the caller's process is patched to raise the flag
@@ -48,12 +50,13 @@ class InlineEngine:
 
     def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
         self._reset()
+        self._handle = self._early.extend
         self._guard.folder = os.getcwd()
         self._state = self._context.run(WorkerState, plan, config, self._link, 1, scratch)
 
     def end(self) -> None:
         with self._handling:
-            self._handle: Handler = lambda messages: None  # calls in other threads may still be ending
+            self._handle = lambda messages: None  # calls in other threads may still be ending
         state, self._state, self._task = self._state, None, None
         if state:
             self._context.run(state.close)
@@ -83,7 +86,11 @@ class InlineEngine:
         self._task = task
 
     def poll(self, handle: Handler, timeout: float) -> None:
-        self._handle = handle
+        with self._handling:
+            self._handle = handle
+            early, self._early = self._early, []
+            if early:
+                handle(early)
         try:
             if isinstance(self._task, CallTask) and self._calls:
                 self._context.run(self._calls.run, self._task)

@@ -83,7 +83,8 @@ def test_failures_raise_unless_they_are_allowed():
         mrtree.run(job, ["1", "x", "2"])
     assert [failure.input for failure in raised.value.failures] == ["x"]
     assert "saved" not in str(raised.value)
-    result = mrtree.run(job, ["1", "x", "2"], allow_incomplete=True)
+    with pytest.warns(RuntimeWarning, match="1 call failed"):
+        result = mrtree.run(job, ["1", "x", "2"], allow_incomplete=True)
     assert (dict(result), [failure.input for failure in result.failures]) == ({"sum": 3}, ["x"])
 
 
