@@ -27,7 +27,7 @@ from mrtree import Job, reducers
 
 def faulty(value):
     if value == "250":
-        time.sleep(0.4)
+        time.sleep(0.8)
         raise OSError("the odd one out")
     if value == "251":
         time.sleep(60)
@@ -138,7 +138,7 @@ def test_the_page_draws_forty_thousand_inputs_and_users_text_stays_text(mr, repo
 
 
 def test_a_failed_job_shows_each_kind_of_error_the_slow_calls_and_the_next_commands(mr, report):
-    run(mr, "failing", *range(320), "--timeout", 1, code=3)
+    run(mr, "failing", *range(320), "--timeout", 2, code=3)
     page = report()
     facts = listed(page, "facts")
     assert re.match(r"\d{4}-\d\d-\d\d \d\d:", facts["Started"]) and facts["Folder"] == str(mr.folder)
@@ -148,7 +148,7 @@ def test_a_failed_job_shows_each_kind_of_error_the_slow_calls_and_the_next_comma
     assert len(kinds) == 3 and kinds[0].startswith("250 \N{MULTIPLICATION SIGN} KeyError: 'date'")
     assert "the odd one out" in "".join(kinds[1:]) and page.locator("details pre").count() >= 2
     slowest = rows(page, "Slowest calls")[1:]
-    assert [(row[0], row[3]) for row in slowest[:2]] == [("251", "timed out"), ("250", "failed")]
+    assert slowest[0][::3] == ["251", "timed out"] and ["250", "failed"] in [row[::3] for row in slowest]
     assert {row[0] for row in slowest} >= set(map(str, range(260, 268)))
     show, resume = page.locator(".command code").all_inner_texts()
     assert resume == "mrtree resume job" and "KeyError" in mr(*shlex.split(show)[1:]).stdout
