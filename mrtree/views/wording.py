@@ -9,6 +9,8 @@ from mrtree.text import count, duration, printable, size
 from mrtree.views.progress import Progress, StageProgress
 
 _COST = "nanodollars"  # the counter in which a model job adds up what it spends
+# A tally with such a singular name counts input that was left out. Any other name is a whole phrase.
+_LEFT_OUT = (" line", " header", " byte", " cell")
 
 
 def percent(stage: StageProgress) -> int:
@@ -75,9 +77,15 @@ def json_counters(values: Mapping[str, int]) -> dict[str, float]:
     return plain | ({"dollars": values[_COST] / 1e9} if _COST in values else {})
 
 
+def tally_label(name: str, number: int) -> str:
+    """Return the words that follow a tally's number: `comment lines left out`."""
+    if name.endswith(_LEFT_OUT):
+        name = f"{name}{'s' * (number != 1)} left out"
+    return printable(name)
+
+
 def tallies(values: Mapping[str, int]) -> list[str]:
-    """Return phrases such as `3 comment lines left out`."""
-    return [f"{value:,} {printable(name)}" for name, value in values.items() if value]
+    return [f"{number:,} {tally_label(name, number)}" for name, number in values.items() if number]
 
 
 def counters(values: Mapping[str, int], budget: float | None = None) -> list[str]:

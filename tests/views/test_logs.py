@@ -90,7 +90,7 @@ def model_run():
         (
             11,
             events.RunEnded(
-                "extract-4f2a", "interrupted", 9000, 30, 1, 0, None, 0, 11, None, 40, {"blank lines": 3}
+                "extract-4f2a", "interrupted", 9000, 30, 1, 0, None, 0, 11, None, 40, {"empty line": 3}
             ),
         ),
     ]
@@ -101,7 +101,7 @@ def test_a_plain_log_shows_listing_money_and_tallies():
         "    10s       9,000 inputs found, 40 done, 30 reused, 1 failed, tokens 1,500, cost $0.0042",
         "extract-4f2a interrupted: 40 of 9,000 inputs (30 reused, 1 failed), 11s",
         "tokens 1,500, cost $0.0042",
-        "3 blank lines",
+        "3 empty lines left out",
     ]
 
 
@@ -113,7 +113,7 @@ def test_json_shows_listing_money_and_tallies():
         40,
         1,
     )
-    assert ended["counters"] == {"tokens": 1500, "dollars": 0.0042} and ended["tallies"] == {"blank lines": 3}
+    assert ended["counters"] == {"tokens": 1500, "dollars": 0.0042} and ended["tallies"] == {"empty line": 3}
 
 
 def test_a_second_run_in_one_view_starts_from_nothing():

@@ -121,7 +121,8 @@ def _figures(job: StoredJob) -> dict[str, str]:
     figures = {name: f"{number:,}" for name, number in numbers.items() if number is not None}
     figures["time"] = text.duration(status.elapsed(job))
     # A job names its own counters, so one may be called "time" or "rows" too.
-    own = wording.figures(record.counters, record.options.get("budget")) | wording.figures(record.tallies)
+    own = wording.figures(record.counters, record.options.get("budget"))
+    own |= {wording.tally_label(name, it): f"{it:,}" for name, it in record.tallies.items() if it}
     return figures | {f"{name} (counter)" if name in figures else name: it for name, it in own.items()}
 
 
