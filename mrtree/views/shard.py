@@ -83,6 +83,9 @@ def _partial(job: StoredJob, tree: StoredTree, shard: Shard, width: int) -> Iter
     if (run := run_of(job, tree, shard)) is None:
         yield [("No partial yet.", "dim")]
         return
+    if not run and job.record.options.get("map_output"):
+        yield [("Its rows are in the --map-output files, and not in the store.", "dim")]
+        return
     code = Reloaded(job)
     partials, count = Partials(job, tree, code), sum(ref.rows for ref in run)
     noun = "record" if tree.stage.records else "stored row"

@@ -309,7 +309,7 @@ def _results(job: StoredJob) -> str:
     try:
         if record.shape == "raw":
             title, start = _start_of_text(rows_of(job, run))
-            return markup.section(title, lacking.strip(), markup.preformatted(start))
+            return markup.section(title, lacking.strip(), markup.preformatted(start)) if start else ""
         title, rows, bars = _chosen_rows(job, run)
     except MissingClass as error:
         return markup.section("Results", str(error), "")
