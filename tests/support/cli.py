@@ -39,12 +39,12 @@ class Mrtree:
     def _popen_options(self, env, options):
         return {"cwd": self.folder, "env": self.env | (env or {}), "errors": "surrogateescape"} | options
 
-    def __call__(self, *args, code=0, env=None, **options):
+    def __call__(self, *args, code=0, env=None, prefix=(), **options):
         """Run to the end, which must be with exit code `code`, unless that is None."""
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
         options = self._popen_options(env, options)
-        done = subprocess.run([*COMMAND, *map(str, args)], capture_output=True, **options)
+        done = subprocess.run([*prefix, *COMMAND, *map(str, args)], capture_output=True, **options)
         assert code in (None, done.returncode), f"exit {done.returncode}\n{done.stderr}"
         return done
 

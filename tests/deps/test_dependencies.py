@@ -1,0 +1,202 @@
+"""What a result depends on is recorded as it happens, and no output replaces an input."""
+
+import json
+import shutil
+from contextlib import closing
+
+import pytest
+from support.calls import NOTE_CALL, take_calls
+from support.cli import wait_for
+
+from mrtree.store import addresses, opening
+
+HEAD = (
+    NOTE_CALL
+    + "import copy, dataclasses, importlib, os, pickle, time\nfrom mrtree import Job, reducers, source\n"
+)
+
+
+def job_of(mr, expression, fields="", each="file"):
+    mr.write(
+        "job.py",
+        f"{HEAD}job = Job(lambda it: note_call(1) or [('k', {expression})], each={each!r}, {fields})",
+    )
+
+
+def values(mr, *arguments, **options):
+    return [value for _, value in mr.pairs("run", "job.py", *arguments, "--name=job", **options)]
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        "dataclasses.astuple(source())[2]",
+        "vars(source())['ro' + 'ot']",
+        "copy.copy(source()).root",
+        "pickle.loads(pickle.dumps(source())).root",
+        'repr(source()).split("root=\'")[1].split("\'")[0]',
+    ],
+)
+def test_a_root_counts_however_it_is_read(mr, root):
+    mr.write("data/east/a.txt", "x")
+    job_of(mr, root)
+    assert values(mr, "data") == ["data"] and values(mr, "data/east") == ["data/east"]
+
+
+@pytest.mark.parametrize("pause", [0, 0.01], ids=["quick", "slow"])
+@pytest.mark.parametrize(
+    ("each", "expression", "is_redone"),
+    [
+        ("file", "it.text", False),
+        ("file", "it.bytes.decode()", False),
+        ("file", "it.text and str(it.path)", True),
+        ("file", "it.text and repr(it)", True),
+        ("file", "it.text and source().name", True),
+        ("line", "it", False),
+        ("line", "source().line", False),
+        ("line", "str(source().path)", True),
+    ],
+)
+def test_a_renamed_file_is_mapped_again_only_if_its_name_was_read(mr, each, expression, is_redone, pause):
+    mr.write("in/old", "x")
+    job_of(mr, f"time.sleep({pause}) or {expression}", each=each)
+    [before] = values(mr, "in")
+    take_calls(mr)
+    (mr.folder / "in/old").rename(mr.folder / "in/new")
+    assert values(mr, "in") == [before.replace("old", "new") if is_redone else before]
+    assert len(take_calls(mr)) == is_redone
+
+
+def test_a_file_that_is_yielded_as_a_value_depends_on_its_name(mr):
+    for name in "abc":
+        mr.write(f"in/{name}", name)
+    mr.write(
+        "job.py", HEAD + "job = Job(lambda it: [(it.text, it)]).then(Job(lambda key, it: [(key, it.name)]))"
+    )
+    assert values(mr, "in", "-j1") == ["in/a", "in/b", "in/c"]
+    (mr.folder / "in/c").rename(mr.folder / "in/d")
+    assert values(mr, "in", "-j1") == ["in/a", "in/b", "in/d"]
+
+
+def test_a_moved_or_copied_folder_keeps_its_work(mr):
+    for number in range(150):
+        mr.write(f"in/{number}", str(number))
+    job_of(mr, "int(it.text)", "reducer=reducers.sum")
+    total = values(mr, "in")
+    take_calls(mr)
+    shutil.copytree(mr.folder / "in", mr.folder / "copy")
+    assert "Would map 0" in mr("run", "job.py", "copy", "--name=job", "--dry-run").stdout.replace(
+        "no input", "0"
+    )
+    assert values(mr, "copy") == values(mr, mr.folder / "in") == total and take_calls(mr) == []
+
+
+@pytest.mark.parametrize("engine", ["local", "inline"])
+def test_a_module_that_is_imported_by_a_computed_name_counts_even_if_it_was_absent(mr, engine):
+    mr.write("in/a.txt")
+    job = """
+def label(file):
+    try:
+        return importlib.import_module("rules_" + file.path.suffix[1:]).LABEL
+    except ImportError:
+        return "none"
+job = Job(lambda file: note_call(1) or [("k", label(file))])
+"""
+    mr.write("job.py", HEAD + job)
+    run = "in", f"--engine={engine}"
+    assert values(mr, *run) == ["none"]
+    for label in "one", "two":
+        mr.write("rules_txt.py", f"LABEL = {label!r}")
+        assert "the module rules_txt changed" in mr("run", "job.py", *run, "--name=job", "--dry-run").stdout
+        assert values(mr, *run) == values(mr, *run) == [label]
+    assert len(take_calls(mr)) == 3
+
+
+@pytest.mark.parametrize("edited", ["data/rate", "data/new"])
+def test_a_file_that_is_edited_during_the_run_stops_it_and_nothing_stale_is_kept(mr, edited):
+    mr.write("in/a"), mr.write("in/b"), mr.write("data/rate", "1")
+    job = """
+def mapper(file):
+    note_call(file.name)
+    while file.name == "in/b" and not os.path.exists("go"):
+        time.sleep(0.01)
+    yield "k", sum(int(open(f"data/{name}").read()) for name in os.listdir("data"))
+job = Job(mapper, depends=["data"])
+"""
+    mr.write("job.py", HEAD + job)
+    process = mr.start("run", "job.py", "in", "--name=job", "-j1")
+    wait_for(lambda: "in/b" in take_calls(mr))
+    mr.write(edited, "100"), mr.write("go")
+    out, err = process.communicate()
+    assert (process.returncode, out) == (1, "") and "the file data changed during the run" in err
+    assert mr.status("job")["state"] == "failed"
+    (mr.folder / "data/new").unlink(missing_ok=True), mr.write("data/rate", "1")
+    assert [value for _, value in mr.pairs("resume", "job")] == [1, 1]
+
+
+def test_fresh_reads_a_file_again_to_split_it(mr):
+    mr.write("in", "1\n" * 200_000)
+    mr.write("job.py", f"{HEAD}job = Job(lambda line: [('k', 1)], reducers.sum, each='line')")
+
+    def cached_splits():
+        with closing(opening.open_to_read(str(mr.state / "job"))) as database:
+            return database.keys(addresses.SPLITS)
+
+    values(mr, "in")
+    before = cached_splits()
+    values(mr, "in")
+    assert cached_splits() == before and len(before) == 1
+    assert values(mr, "in", "--fresh") == [200_000] and cached_splits() != before
+
+
+def test_a_rerun_tries_an_input_again_that_was_out_of_reach(mr):
+    mr.write("in/a/a", "1\n"), mr.write("in/b/b", "bad\n10\n"), mr.write("outage")
+    job = """
+def mapper(line):
+    if os.path.exists("outage"):
+        os.remove("outage"), os.rename("in/b", "away")
+    yield "k", int(line)
+job = Job(mapper, reducers.sum, each="line", tolerate=1)
+"""
+    mr.write("job.py", HEAD + job)
+    assert values(mr, "in", "-j1", "--leaf-size=1") == [1]
+    (mr.folder / "away").rename(mr.folder / "in/b")
+    assert values(mr, "in", "-j1", "--leaf-size=1") == [11]
+
+
+@pytest.mark.parametrize("others", [1, 3000], ids=["listed at once", "listed by a worker"])
+def test_an_output_replaces_no_input_but_the_jobs_own_last_output(mr, others):
+    for number in range(others):
+        mr.write(f"in/{number}.txt", "word")
+    data = mr.write("in/z.jsonl", "mine")
+    (mr.folder / "link.jsonl").symlink_to("in/z.jsonl")
+    for inputs, output in [("in", "in/z.jsonl"), ("in/*", "./in/../in/z.jsonl"), ("in", "link.jsonl")]:
+        assert "both an INPUT and the output" in mr("run", "wordcount", inputs, "-o", output, code=2).stderr
+    run = "run", "wordcount", "in", "--name=job", "-o", "in/out.jsonl"
+    mr(*run), mr(*run), mr(*run, "--fresh")
+    assert len((mr.folder / "in/out.jsonl").read_text().splitlines()) == 2
+    for command in "resume", "result":
+        mr(command, "job", "-o", "in/z.jsonl", code=2)
+    mr.write("in/out.jsonl", "edited by hand")
+    mr(*run, code=2)
+    assert data.read_text() == "mine" and (mr.folder / "in/out.jsonl").read_text() == "edited by hand"
+
+
+def test_a_job_that_is_killed_while_its_inputs_are_listed_resumes(mr):
+    mr.write("values", "\n".join(map(str, range(60_000))))
+    job = """
+import sys
+def watch(event, arguments):
+    if event == "open" and arguments[0] == "values" and "mrtree.worker.process" in sys.modules:
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+sys.addaudithook(watch)
+job = Job(lambda value: note_call(value) if value == "0" else [("k", int(value))], reducers.sum, each="value")
+"""
+    mr.write("job.py", HEAD + job)
+    process = mr.start("run", "job.py", "-m", "values", "--name=job", "-j2", "--progress=json")
+    wait_for(lambda: take_calls(mr))  # mapping has begun, although the listing cannot end
+    process.kill()
+    assert "listed" not in [json.loads(line)["event"] for line in process.communicate()[1].splitlines()]
+    mr.write("go")
+    assert mr.pairs("resume", "job") == [("k", sum(range(60_000)))]
