@@ -15,7 +15,7 @@ from mrtree.errors import Incomplete, MrtreeError
 from mrtree.options import Options
 from mrtree.output import Destination
 from mrtree.plan.events import View
-from mrtree.plan.stage import JobSpec
+from mrtree.plan.stage import JobSpec, LoadedJob
 from mrtree.runs import delivery, prepare, summary
 from mrtree.runs.own_files import refuse_listed
 from mrtree.runs.prepare import Prepared
@@ -30,7 +30,13 @@ _FAILURES_KEPT = 1000  # in the exception. The message counts them all
 
 def start(spec: JobSpec, inputs: Sequence[str], options: Options, engine: engines.Engine, view: View) -> None:
     """Run a job, and write its output."""
-    loaded = prepare.load_to_run(spec, options)
+    start_loaded(prepare.load_to_run(spec, options), inputs, options, engine, view)
+
+
+def start_loaded(
+    loaded: LoadedJob, inputs: Sequence[str], options: Options, engine: engines.Engine, view: View
+) -> None:
+    """Do what `start` does, for a job that has been loaded."""
     to = delivery.destination(prepare.output_of(loaded, options), options, loaded.plan.shape)
     _run(prepare.prepare(loaded, inputs, options), engine, view, to)
 

@@ -106,7 +106,7 @@ class TaskLog:
     tallies: list[tuple[int, str, int]] = field(default_factory=list)  # (position, name, amount)
 
 
-@dataclass
+@dataclass(eq=False)
 class CallContext:
     """The call that a thread or a coroutine is in. Calls that follow one another share one of these."""
 
