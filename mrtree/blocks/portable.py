@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
@@ -153,14 +153,25 @@ class _DataPickler(pickle.Pickler):
         return NotImplemented
 
 
+def _unfinished_modules() -> set[ModuleType]:
+    """Return the modules that some thread is importing. The stacks are far shorter than `sys.modules`."""
+    frames = (frame for top in sys._current_frames().values() for frame in _stack(top))
+    names = {frame.f_globals.get("__name__", "") for frame in frames if frame.f_code.co_name == "<module>"}
+    return {module for name in names if (module := sys.modules.get(name)) and is_being_imported(module)}
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
 @contextmanager
 def copying_unfinished_modules() -> Iterator[None]:
     """Copy by value from any module that is being imported: to import it again would start its job again."""
     with _REGISTRY.lock:
         registered = cloudpickle.list_registry_pickle_by_value()
-        modules = [
-            it for name, it in list(sys.modules.items()) if name not in registered and is_being_imported(it)
-        ]
+        modules = [it for it in _unfinished_modules() if it.__name__ not in registered]
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from mrtree.job import Job, Pairs
     from mrtree.options import Options
     from mrtree.pool.dispatcher import Dispatcher
-    from mrtree.pool.mapping import Mapping
+    from mrtree.pool.mapping import Mapping, Pace
     from mrtree.pool.results import Receiver, Results
     from mrtree.pool.saved_calls import Stores
     from mrtree.result import Result
@@ -37,6 +37,7 @@ _OF_CALLS = (
     *("retries", "timeout", "concurrency", "rate", "tolerate", "allow_incomplete", "limit"),
     *("name", "state_dir", "fresh", "depends", "progress", "quiet", "setup", "shared"),
 )
+_SMALL_MAP = 1000  # items
 _INSTEAD = MappingProxyType(
     {
         "apply": "pool.starmap(f, [arguments])[0]",
@@ -94,6 +95,7 @@ class Pool:
             raise UsageError("processes and workers are the same thing; give one of them")
         self._options, self._most_tasks = options, maxtasksperchild
         self._ids, self._owner, self._open = count(), os.getpid(), True
+        self._last_pace: tuple[object, Pace | None] = None, None
         self._refreshed: set[str] = set()
         self._stores: Stores | None = None
         self._lock = threading.Lock()
@@ -243,7 +245,7 @@ class Pool:
         options = self._with_defaults(options)
         items = _as_sequence(items, options.get("limit"))
         with self._mapping(func, chunksize, options, unpacks) as (mapping, parsed):
-            mapping.items = items
+            mapping.items, mapping.pace = items, self._pace_of(func, items, mapping.pace)
         return self._receiver(mapping, parsed).as_list(len(items))
 
     def _imap(
@@ -256,6 +258,14 @@ class Pool:
         with self._mapping(func, chunksize, self._with_defaults(options), False) as (mapping, parsed):
             mapping.items = Reader(islice(items, parsed.limit), self._dispatcher.wake)
         return Results(self._receiver(mapping, parsed), ordered, self)
+
+    def _pace_of(self, func: object, items: Sequence[Any], unknown: Pace) -> Pace:
+        """Return the pace of the last map if it had the same code, and this one is too small to measure it."""
+        code, (last, pace) = getattr(func, "__code__", None) or id(func), self._last_pace
+        if code != last or len(items) > _SMALL_MAP or not pace:
+            pace = unknown
+        self._last_pace = code, pace
+        return pace
 
     def _receiver(self, mapping: Mapping, options: Options) -> Receiver:
         from mrtree.pool.results import Receiver

@@ -15,6 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from mrtree.pool.saved_calls import SavedCalls
 
 _TASK_SECONDS = 0.02
+_QUICK_CALL = 2e-6  # seconds
+_QUICK_MAP = 0.002  # seconds. A map with less work than this goes out in one task for each worker
 _TASK_BYTES = 2 << 20
 _LAZY_TASK = 1024  # the most items in one task of an `imap`
 _WINDOW_BYTES = 64 << 20
@@ -54,6 +57,14 @@ class Ending(NamedTuple):
     """The last thing that a map sends its caller."""
 
     error: BaseException | None
+
+
+@dataclass
+class Pace:
+    """What a function's latest task measured, for each item. The next map of that function starts from it."""
+
+    seconds: float | None = None
+    size: float = 1.0  # bytes, there and back
 
 
 class _LeafItems(NamedTuple):
@@ -128,8 +139,7 @@ class Mapping:
         self._running: dict[int, tuple[Map, int]] = {}  # with the size of its items
         self._exceptions: dict[int, bytes] = {}  # by position, of the latest try
         self._read = self._finished = self._slots = 0
-        self._per_call: float | None = None  # seconds
-        self._per_item = 1.0  # bytes, there and back
+        self.pace = Pace()
         self._next_start = 0.0  # under a rate limit
         self._look_ahead = 1  # items to look up at once, which grows while they are found stored
         self._has_more = False  # whether to come back at once, since only stored results were found
@@ -186,6 +196,8 @@ class Mapping:
         self._running[id] = task, items.size
         if policy.rate:
             self._next_start = now + 1 / policy.rate
+        is_first_try = not (task.again or task.alone)
+        quick = is_first_try and not policy.timeout and (self.pace.seconds or math.inf) < _QUICK_CALL
         beside_others = bool(policy.concurrency) and not task.alone
         return CallTask(
             id,
@@ -197,18 +209,20 @@ class Mapping:
             self.shared,
             task.alone,
             task.clean,
+            quick,
         )
 
     def _task_size(self) -> int:
         if self.policy.concurrency or self.policy.rate:
             return 1
-        if self._chunksize or self._per_call is None:
+        if self._chunksize or self.pace.seconds is None:
             return self._chunksize or 1
         if isinstance(self.items, Reader):  # a slow call holds back the results of the others in its task
             share = min(self._finished // 16, _LAZY_TASK)
         else:
-            share = -(-len(self.items) // (2 * self._slots))
-        return max(1, int(min(share, _TASK_SECONDS / self._per_call, _TASK_BYTES / self._per_item)))
+            parts = 1 if len(self.items) * self.pace.seconds < _QUICK_MAP else 4
+            share = -(-len(self.items) // (parts * self._slots))
+        return max(1, int(min(share, _TASK_SECONDS / self.pace.seconds, _TASK_BYTES / self.pace.size)))
 
     def _set_window(self, workers: int) -> None:
         self._slots = slots = self.policy.concurrency or max(workers, 1)
@@ -217,7 +231,7 @@ class Mapping:
             window: float = 2 * slots * size
             if self._finished:
                 window = max(
-                    window, min(_WINDOW_BYTES / self._per_item, slots * max(_WINDOW_ITEMS, 4 * size))
+                    window, min(_WINDOW_BYTES / self.pace.size, slots * max(_WINDOW_ITEMS, 4 * size))
                 )
             if self.reads_all or self.discards:
                 reader.taken = self._finished
@@ -264,9 +278,9 @@ class Mapping:
             raise message.value
         else:
             returned: Returned = message.value
-            self._per_call = max(message.seconds / returned.calls, 1e-9)
+            self.pace.seconds = max(message.seconds / returned.calls, 1e-9)
             sent = (task.stop - task.start) // ITEM
-            self._per_item = size / sent + returned.values.size / returned.calls
+            self.pace.size = size / sent + returned.values.size / returned.calls
             self._report(task, returned, now)
             self._scheduler.ended(task.id, message.seconds)
         changes = self._scheduler.changes()

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from mrtree.worker.concurrent import Loop
 
 _LONGEST_TASK = 0.05  # seconds. After this a task ends early, so that its other items can be shared out
+_QUICK_STRIDE = 32  # calls
 _TRACEBACKS = 10  # in one task. Later failures have only their one line
 
 
@@ -89,7 +90,7 @@ class CallRunner:
             return
         began = perf_counter()
         try:
-            returned: Returned | MrtreeError = self._returned(function, *self._call_in_turn(function, items))
+            returned: Returned | MrtreeError = self._returned(function, *self._call_in_turn(function, items, task.quick))
         except MrtreeError as error:
             returned = error
         self._link.cursor.slots[PHASE] = IDLE
@@ -139,23 +140,33 @@ class CallRunner:
             call = lambda item: function(item, more[0])  # noqa: E731
         return _Function(context, call, is_async(function), bool(setup), definition.apart)
 
-    def _call_in_turn(self, function: _Function, items: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
-        call, slots, clock = function.call, self._link.cursor.slots, perf_counter
+    def _call_in_turn(
+        self, function: _Function, items: Sequence[Any], quick: bool
+    ) -> tuple[list[Any], dict[int, FailedCall]]:
+        """Make calls until the items or the time run out.
+
+        Quick calls are made in strides, and the cursor does not show them. If one of them kills the worker,
+        the scheduler sends the task again, and then it does not count as quick.
+        """
+        call, slots = function.call, self._link.cursor.slots
         if function.is_async:
             call = lambda item: self._loop.start(_awaited(function.call, item)).result()  # noqa: E731
         values: list[Any] = []
         failed: dict[int, FailedCall] = {}
-        disturbed, due = self._guard.disturbed, clock() + _LONGEST_TASK
-        slots[PHASE] = CALLING
-        for slots[OFFSET], item in enumerate(items):
-            try:
-                values.append(call(item))
-            except BaseException as error:
-                failed[len(values)] = _failure(error, len(failed) < _TRACEBACKS)
-                values.append(None)
-            if disturbed:
-                self._guard.restore()
-            if clock() > due:
+        disturbed, due = self._guard.disturbed, perf_counter() + _LONGEST_TASK
+        stride = _QUICK_STRIDE if quick else 1
+        slots[PHASE] = IDLE if quick else CALLING
+        for start in range(0, len(items), stride):
+            slots[OFFSET] = start
+            for item in items[start : start + stride]:
+                try:
+                    values.append(call(item))
+                except BaseException as error:
+                    failed[len(values)] = _failure(error, len(failed) < _TRACEBACKS)
+                    values.append(None)
+                if disturbed:
+                    self._guard.restore()
+            if perf_counter() > due:
                 break
         slots[PHASE] = IDLE
         return values, failed
