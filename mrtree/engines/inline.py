@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from contextvars import copy_context
-from typing import TYPE_CHECKING
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
 
-from mrtree.errors import UsageError
+from mrtree.errors import MrtreeError, UsageError
 from mrtree.worker.guard import Guard, current_guard
 from mrtree.worker.link import Cursor, Link
 from mrtree.worker.messages import Message, Reply, WorkerConfig
@@ -20,6 +22,24 @@ if TYPE_CHECKING:
     from mrtree.options import Options
     from mrtree.plan.stage import Plan
     from mrtree.worker.calls import CallRunner
+
+_END_CHECK = 0.1  # seconds
+
+
+class _InlineLink(Link):
+    """A link that can end. Threads cannot be killed here, so those that wait for an answer must be let go."""
+
+    def __init__(self, send: Callable[[Message], None], guard: Guard) -> None:
+        super().__init__(lambda message: None if self.ended else send(message), Cursor())
+        self.guard, self.ended = guard, False
+
+    def ask(self, question: Any) -> Reply:
+        replies: SimpleQueue[Reply] = SimpleQueue()
+        self.request(question, replies.put)
+        while not self.ended:
+            with suppress(Empty):
+                return replies.get(timeout=_END_CHECK)
+        raise MrtreeError("the run has ended")
 
 
 class InlineEngine:
@@ -43,8 +63,7 @@ class InlineEngine:
         self._reset()
 
     def _reset(self) -> None:
-        self._link = Link(self._send, Cursor())
-        self._link.guard = self._guard
+        self._link = _InlineLink(self._send, self._guard)
         self._context = copy_context()
         self._context.run(current_guard.set, self._guard)
 
@@ -58,13 +77,14 @@ class InlineEngine:
         with self._handling:
             self._handle = lambda messages: None  # calls in other threads may still be ending
         state, self._state, self._task = self._state, None, None
+        self._link.ended = True
         if state:
             self._context.run(state.close)
 
     def begin_calls(self, module_paths: Iterable[str]) -> None:
         from mrtree.worker.calls import CallRunner
 
-        self._calls = self._calls or CallRunner(self._link, self._guard)
+        self._calls = self._calls or CallRunner(_InlineLink(self._send, self._guard), self._guard)
 
     def forget(self, function: int) -> None:
         if self._calls:

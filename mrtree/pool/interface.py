@@ -260,7 +260,7 @@ class Pool:
         return Results(self._receiver(mapping, parsed), ordered, self)
 
     def _pace_of(self, func: object, items: Sequence[Any], unknown: Pace) -> Pace:
-        """Return the pace of the last map if it had the same code, and this one is too small to measure it."""
+        """Return the pace of the last map if it had the same code and this one is too small to measure."""
         code, (last, pace) = getattr(func, "__code__", None) or id(func), self._last_pace
         if code != last or len(items) > _SMALL_MAP or not pace:
             pace = unknown

@@ -56,7 +56,7 @@ class CallRunner:
     def _loop(self) -> Loop:
         from mrtree.worker.concurrent import Loop
 
-        return Loop(self._link)
+        return Loop()
 
     def forget(self, id: int) -> bool:
         """Drop a function. Returns whether it had a `setup`, which may have opened files."""
@@ -90,7 +90,9 @@ class CallRunner:
             return
         began = perf_counter()
         try:
-            returned: Returned | MrtreeError = self._returned(function, *self._call_in_turn(function, items, task.quick))
+            returned: Returned | MrtreeError = self._returned(
+                function, *self._call_in_turn(function, items, task.quick)
+            )
         except MrtreeError as error:
             returned = error
         self._link.cursor.slots[PHASE] = IDLE

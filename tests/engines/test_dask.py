@@ -134,3 +134,19 @@ def test_the_library_takes_a_client_and_merges_read_nothing_from_the_store(clust
         assert client.submit(abs, -1).result() == 1
     assert result["the"] == {worker.pid for worker in cluster.workers}
     assert asked == []
+
+
+@pytest.mark.xdist_group("cluster")
+def test_a_pool_on_a_cluster(cluster, tmp_path, capsys):
+    def setup(table):
+        return table, open(tmp_path / "log", "a")
+
+    def work(number, made):
+        made[1].write("."), print("on", number)
+        return made[0][number] if number != 2 else os._exit(3)
+
+    with cluster.client() as client, mrtree.Pool(client=client) as pool:
+        assert pool.map(work, range(4), shared=lambda: "abcd", setup=setup, tolerate=1) == [*"ab", None, "d"]
+        assert pool.mapreduce("aba", lambda key: {key: 1}, mrtree.reducers.sum) == {"a": 2, "b": 1}
+        assert pool.map(work, [3], shared=lambda: "wxyz", setup=setup) == ["z"]
+    assert "on 3" in capsys.readouterr().out and (tmp_path / "log").read_text()

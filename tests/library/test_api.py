@@ -6,12 +6,14 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from functools import partial
 
 import pytest
 from support.cli import ROOT, SAMPLES
 
 import mrtree
-from mrtree import Job, reducers
+from mrtree import Job, api, reducers
+from mrtree.blocks import portable
 
 
 class Colour(enum.Enum):
@@ -241,3 +243,27 @@ def test_a_type_checker_infers_the_results(mr):
     )
     report, _, status = api.run(["--config-file", str(config), str(script)])
     assert status == 0, report
+
+
+def test_a_named_call_has_the_hash_that_release_0_1_gave_it():
+    """Its stored work is found by that hash, though these classes have moved and `Job` has new fields."""
+    job = Job(partial(max, mrtree.File, mrtree.Chunk, mrtree.source), reducers.sum, timeout=3)
+    assert portable.version(partial(api._of_objects, job)).hex() == "b48ac7f09ae798a8165c7b0813444014"
+
+
+def test_an_inline_run_that_stops_lets_its_waiting_threads_go(mr):
+    script = """
+        import threading, mrtree
+        from mrtree.worker import context
+        both = threading.Barrier(2)
+        def mapper(number):
+            __import__("__main__").both.wait()
+            while number:
+                context.count("questions", 1)
+            raise mrtree.MrtreeError("stop")
+        try:
+            mrtree.mapreduce([0, 1], mapper, mrtree.reducers.sum, engine="inline", concurrency=2)
+        except mrtree.MrtreeError as error:
+            print(error)
+    """
+    assert python(mr, mr.write("script.py", script)) == "stop\n"

@@ -76,6 +76,12 @@ def test_a_failure_of_any_kind_costs_only_its_item(pool):
         assert failure.input == f"item {index}: {index}" and failure.error.startswith(error)
 
 
+def test_a_crash_among_very_quick_calls_is_blamed_on_its_item(pool):
+    with pytest.raises(mrtree.Incomplete, match=r"item 150001: 150001 +exited with code 3") as raised:
+        pool.map(lambda n: n if n != 150_001 else os._exit(3), range(200_000))
+    assert raised.value.result == [*range(150_001), None, *range(150_002, 200_000)]
+
+
 def test_failures_may_be_allowed_tolerated_or_retried(pool, tmp_path):
     with pytest.warns(RuntimeWarning, match="1 call failed"):
         assert pool.map(int, "1x3", allow_incomplete=True) == [1, None, 3]
