@@ -148,6 +148,7 @@ MOVED = MappingProxyType(
         ("mrtree.inputs.file", "Chunk"): ("mrtree.sources.file", "Chunk"),
         ("mrtree.tasks.services", "Source"): ("mrtree.worker.context", "SourceInfo"),
         ("mrtree.tasks.services", "source"): ("mrtree.worker.context", "source"),
+        ("mrtree.llm.summary.notes", "_Note"): ("mrtree.llm.summary", "Note"),
     }
 )
 

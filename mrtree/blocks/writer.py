@@ -35,6 +35,7 @@ class RunWriter:
         fold: Fold | None = None,
         for_stage: bool = False,
         final: bool = False,
+        first_rows: int = 16,
     ) -> None:
         self._blocks, self._keyed, self._fold, self._for_stage = blocks, keyed, fold, for_stage
         self._keys: list[Any] = []
@@ -42,7 +43,7 @@ class RunWriter:
         self._refs: list[BlockRef] = []
         self._has_lists = isinstance(fold, Listing)
         self._scale = _FINAL_SCALE if final and self._has_lists else 1
-        self._room = 16  # in rows, or in values where each row is a list. It follows the blocks' sizes
+        self._room = first_rows  # in rows, or in values where each row is a list. It follows the sizes
 
     def add(self, keys: list[Any], values: list[Any]) -> None:
         start = 0
@@ -94,7 +95,8 @@ class RunWriter:
         if size > 4 * self._scale * BLOCK_BYTES:
             if half := len(keys) // 2:
                 return self._write(keys[:half], values[:half]) + self._write(keys[half:], values[half:])
-            data, holds = encode(keys, values := [self._spill(values[0])])
+            if (spilled := self._spill(values[0])) is not values[0]:
+                data, holds = encode(keys, values := [spilled])
         first, last = (keys[0], keys[-1]) if self._keyed else (None, None)
         digest = content_digest((keys, values)) if self._for_stage else b""
         self._refs.append(BlockRef(self._blocks.put(data, holds), len(keys), len(data), first, last, digest))

@@ -130,7 +130,7 @@ cdef class CallLoop:
                 if self.after_call is not None:
                     self.after_call(argument)
             except BaseException as error:
-                return offset, argument, None, 0.0, error
+                return offset, argument, None, lap(&watch) * 1e-9, error
             if rest is not None:
                 self.texts.append(text := rest.text)
                 self.text_length += len(text)

@@ -23,7 +23,7 @@ MOST_SKIPPED = 20_000  # failures that may wait for a checkpoint
 _GIANT = 8 << 20  # bytes. A call that gives more than this does not wait in memory
 _SPLITS = 32  # failures that each end a checkpoint
 _TRACEBACKS = 20
-_SLOWEST = 5
+_SLOWEST = 20
 
 
 class Runs:

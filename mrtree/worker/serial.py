@@ -7,6 +7,7 @@ call (slow, failed, cached, or with many or unusual pairs) is settled by itself,
 from __future__ import annotations
 
 import gc
+import resource
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -37,6 +38,21 @@ _FEW = 100  # pairs. In Python, a larger dict is quicker to fold as it is than t
 
 # A call that the loop did not finish: (offset, argument, the rest of its result, seconds so far, its error).
 _Unsettled = tuple[int, Any, Any, float, BaseException | None]
+
+
+def _thread_times() -> tuple[float, float, int]:
+    """Return the clock, this thread's CPU seconds, and how often it has waited of its own accord."""
+    waits = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_nvcsw
+    return perf_counter(), time.thread_time(), waits
+
+
+def _preempted_since(clock: float, cpu: float, waits: int) -> float:
+    """Return the seconds that other processes have taken from this thread, or 0 if that cannot be told.
+
+    On a busy machine that makes a quick call look slow, and storing such calls one by one costs much.
+    """
+    clock_now, cpu_now, waits_now = _thread_times()
+    return (clock_now - clock) - (cpu_now - cpu) if waits_now == waits else 0.0
 
 
 class PythonCallLoop:
@@ -121,7 +137,7 @@ class PythonCallLoop:
                 if after_call:
                     after_call(argument)
             except BaseException as error:
-                return offset, argument, None, 0.0, error
+                return offset, argument, None, clock() - then, error
             then = now
             offsets.append(offset)
             ends.append(end := len(keys))
@@ -137,7 +153,7 @@ class SerialRunner(MapRunner):
         super().__init__(*arguments)
         self._slots = self.link.cursor.slots
         self._loop: PythonCallLoop = (CALLS.CallLoop if CALLS else PythonCallLoop)(
-            self._unless_cached if self.order.look_up else self.function,
+            self._unless_cached if self.stage_task.look_up else self.function,
             self._slots[OFFSET : OFFSET + 1],
             self.end_file if self.files else None,
             self.link.guard.disturbed,
@@ -154,19 +170,22 @@ class SerialRunner(MapRunner):
         self._slots[PHASE], self._slots[BASE], self._slots[OFFSET] = IDLE, position, 0
         self._slots[PHASE] = READING
 
-    def call_all(self, section: ItemSlice, calls: Iterable[tuple[int, Any]]) -> int | None:
-        base, slots, loop = section.base, self._slots, self._loop
+    def call_all(self, item_slice: ItemSlice, calls: Iterable[tuple[int, Any]]) -> int | None:
+        base, slots, loop = item_slice.base, self._slots, self._loop
         if base != self._base:
             self.catch_up()
             self._base = base
         calls = self._paced(calls, rate) if (rate := self.stage.policy.rate) else iter(calls)
-        slots[PHASE], slots[BASE], slots[OFFSET] = IDLE, base, section.start - base
+        slots[PHASE], slots[BASE], slots[OFFSET] = IDLE, base, item_slice.start - base
         while True:
             slots[PHASE], digest = CALLING, None
             if not self._wary:
                 # Light pairs get room for one more call's, so that calls with hundreds seldom overflow.
                 most = 4 * CHUNK if self._bulk == CHUNK else self._bulk
+                before = _thread_times()
                 stopped = loop.run(calls, self._bulk, most, self.due - perf_counter())
+                if not isinstance(stopped, bool) and stopped[3] >= SLOW:
+                    stopped = *stopped[:3], max(stopped[3] - _preempted_since(*before), 0.0), stopped[4]
             elif call := next(calls, None):
                 slots[OFFSET] = call[0]
                 digest = self._digest(base + call[0], call[1])
@@ -182,7 +201,7 @@ class SerialRunner(MapRunner):
             after = base + stopped[0] + self.step
             self._finish_call(base + stopped[0], *stopped[1:], digest)
             del stopped  # it may hold a large file
-            if perf_counter() > self.due and not section.stream:
+            if perf_counter() > self.due and not item_slice.stream:
                 return after
             if perf_counter() > self.due or self.collector.skipped > MOST_SKIPPED:
                 self.cut(after)
