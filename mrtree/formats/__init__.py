@@ -21,7 +21,6 @@ from mrtree.formats.batches import Batch, Cells, Opened, Split
 from mrtree.formats.modes import ARROW_ROWS, REVISION, Mode, check, mode
 from mrtree.formats.scratch import Scratch
 from mrtree.plan.stage import Reading
-from mrtree.text import count
 
 if TYPE_CHECKING:
     from mrtree.sources.inputs import Input
@@ -37,11 +36,9 @@ __all__ = [
     "Scratch",
     "Split",
     "check",
-    "extent",
     "line_of",
     "mode",
     "read",
-    "released_layout",
     "settings",
     "split",
 ]
@@ -87,22 +84,8 @@ def line_of(split: Split | None, each: str, offset: int) -> int | None:
     return split.line + offset - bisect_right(split.joined, offset) if split else offset + 1
 
 
-def extent(split: Split | None) -> str | None:
-    """Say how much of the input a chunk holds, as in "1,200 lines, 83,000 bytes". None for other splits."""
-    if not split or not split.chunk_lines:
-        return None
-    return f"{count(split.chunk_lines, 'line')}, {count(split.stop - split.start, 'byte')}"
-
-
 def settings(name: str, each: str, reading: Reading) -> tuple[Any, ...]:
     """Return all that decides the records of an input that has no splits, apart from its bytes."""
     from mrtree.formats.registry import name_settings
 
     return each, *name_settings(name), *vars(reading).values(), *REVISION.values()
-
-
-def released_layout(split: Split) -> bytes:
-    """Return the `layout` that release 0.1 gave this range of text, which is part of its cache keys."""
-    from mrtree.formats.registry import released_layout
-
-    return released_layout(split)

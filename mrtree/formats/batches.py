@@ -70,7 +70,6 @@ class Opened(NamedTuple):
     fallible: bool = False  # whether `batches` may still raise after it has yielded
     delimiter: str | None = None  # of a CSV table
     left_out: Counts = ()  # what lies above the first record of an input that has no splits
-    corrected: bool = False  # whether release 0.1 gave other arguments for the same lines
 
 
 class BadRecord(NamedTuple):

@@ -31,7 +31,7 @@ def read(request: Request, split: Split | None, first: int, stop: float) -> Open
         batches = ranges.chunks(body, size, reader.header_line(), header.quoting(), reader.tidy)
     else:
         batches = ranges.records(body, reader.batches, first, stop, header.quoting(), size=reader.piece_size)
-    return Opened(batches, body.fallible, header.delimiter, body.left_out, header.corrected)
+    return Opened(batches, body.fallible, header.delimiter, body.left_out)
 
 
 def looks_like_a_table(request: Request) -> bool:

@@ -51,7 +51,6 @@ class Header(NamedTuple):
     columns: tuple[str, ...] = ()  # the only ones that records hold, if any are given
     has_names: bool = True  # whether a chunk starts with a header
     doubts_quotes: bool = False  # whether the file may have been written with no quoting at all
-    corrected: bool = False  # whether release 0.1 read it otherwise
 
     @classmethod
     def from_json(cls, values: list[Any]) -> Header:
@@ -115,14 +114,14 @@ def find_header(head: str, reading: Reading, usual: str, records: bool, skipped:
     header from which no records can be made is refused. Messages count `skipped` lines above `head`.
     """
     sample = _Sample(head, reading, usual, skipped)
-    guess, corrected = sample.below_comments() if _may_have_titles(reading) else (sample.best(), False)
+    guess = sample.below_comments() if _may_have_titles(reading) else sample.best()
     if guess is None:
         return None
     guess, spaced = sample.without_spaces(guess)
     sample.check_quotes(guess)
     if _has_header(reading) and not reading.names and sample.has_row_names(guess):
         cells = ["", *guess.header.cells]
-        guess, corrected = guess._replace(header=guess.header._replace(cells=cells, filled=len(cells))), True
+        guess = guess._replace(header=guess.header._replace(cells=cells, filled=len(cells)))
     header = _header(guess, reading, records, skipped)
     return header._replace(
         spaced=spaced,
@@ -130,7 +129,6 @@ def find_header(head: str, reading: Reading, usual: str, records: bool, skipped:
         escape=sample.escape,
         comment=reading.comment,
         doubts_quotes=guess.delimiter in "\t|" and reading.quote is None,
-        corrected=corrected,
     )
 
 
@@ -234,35 +232,34 @@ class _Sample:
             )
         return best
 
-    def below_comments(self) -> tuple[_Guess | None, bool]:
-        """Return the best reading where the first lines may start with `#`, and whether they misled 0.1.
+    def below_comments(self) -> _Guess | None:
+        """Return the best reading where the first lines may start with `#`.
 
         Such lines are comments, unless the last is the header, as NumPy and many other programs write it.
         """
         block = _HASH_LINES.match(self._head)
         if not block or "#" not in block[0]:
-            return self.best(), False
+            return self.best()
         last = block[0].rfind("\n#") + 1
         plain = _unless_refused(self.best)
         own = _unless_refused(lambda: self.best(last, titles=False))
         below = _unless_refused(lambda: self.best(block.end()))
         if plain and (not below or plain.header.start >= block[0].count("\n")):
-            return self.best(), False
+            return self.best()
         if not below or not own or own.fit <= 0.5 or own.header.filled == 1 < below.header.filled:
-            return self.best(block.end()), True
+            return self.best(block.end())
         if _has_figures(below.header) or _is_data(below):
-            start = 0 if _has_figures(own.header) else last
-            return self.best(start), not plain or plain.header.start != own.header.start
+            return self.best(0 if _has_figures(own.header) else last)
         is_sentence = block[0].startswith("# ", last) and (own.header.filled == 1 or _is_prose(own.header))
         is_sentence = is_sentence and not _is_prose(below.header)
         if is_sentence and _labels_figures(below):
-            return self.best(block.end()), True
+            return self.best(block.end())
         if is_sentence or _labels_figures(below):
             raise CallError(
                 f"line {self._skipped + own.header.end} may be a comment or the header; pass --comment '#', "
                 f"or --skip {self._skipped + own.header.start} if it is the header"
             )
-        return self.best(), False
+        return self.best()
 
     def without_spaces(self, guess: _Guess) -> tuple[_Guess, bool]:
         """Read the rows again if a space follows each delimiter of the header. Say whether it does."""

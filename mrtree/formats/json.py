@@ -60,7 +60,7 @@ def read(request: Request, split: Split | None, first: int, stop: float) -> Open
     else:
         batches = _elements(body.blocks, encoding)
         batches = batches if body.fallible else iter(list(batches))
-    return Opened(batches, body.fallible, None, body.left_out, bool(split and split.joined))
+    return Opened(batches, body.fallible, None, body.left_out)
 
 
 def _is_json_lines(request: Request) -> bool:

@@ -6,15 +6,14 @@ and a first revision in `modes.REVISION`.
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import NamedTuple, cast
 
 from mrtree.errors import CallError
-from mrtree.formats.batches import ZEROS, Batch, Opened, Split
-from mrtree.formats.modes import RECORD_SETTINGS, TABLE_SETTINGS, flags_given
+from mrtree.formats.batches import Batch, Opened, Split
+from mrtree.formats.modes import TABLE_SETTINGS, flags_given
 from mrtree.formats.partitions import partition_folders
 from mrtree.formats.protocol import Format, Request, unpack
 from mrtree.formats.text import TABLE_SUFFIXES
@@ -122,11 +121,9 @@ def read(request: Request, split: Split | None, first: int, stop: float) -> Open
             )
             batches = arrow.converted(batches, schema, entry.cells)
         batches = arrow.regrouped(batches, request.reading.rows)
-    above = dict(split.left_out if split else opened.left_out)
     return opened._replace(
         batches=(batch for batch in batches if batch.offsets or batch.bad or batch.left_out),
         left_out=() if first else opened.left_out,
-        corrected=opened.corrected or ZEROS in above or bool(flags_given(request.reading, RECORD_SETTINGS)),
     )
 
 
@@ -135,10 +132,3 @@ def name_settings(name: str) -> tuple[object, ...]:
     suffix = plain_suffix(name)
     known = suffix in (*TABLE_SUFFIXES, *_JSON_SUFFIXES, *_PARQUET_SUFFIXES, *_WORKBOOK_SUFFIXES)
     return name == STDIN, suffix if known else "", tuple(partition_folders(name).items())
-
-
-def released_layout(split: Split) -> bytes:
-    format, details = unpack(split)
-    if format == "lines":
-        return b""
-    return json.dumps(["table", details[:3]] if format == "csv" else ["jsonl", None]).encode()

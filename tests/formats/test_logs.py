@@ -39,7 +39,6 @@ def test_leading_zero_bytes_are_counted_and_move_no_cut(save, zeros):
 def test_a_hole_stays_out_of_a_log_that_was_compressed_or_holds_nothing_else(save):
     path = save("a.log.2.gz", gzip.compress(bytes(300_000) + b'{"a": 1}\n'))
     assert outcome(path, "record", SIZE) == ([(1, {"a": 1})], [])
-    assert open_item(path, "record").corrected
     assert outcome(save("a.log", bytes(300_000)), "line", SIZE) == ([], [])
 
 
@@ -101,4 +100,4 @@ def test_a_truncated_archive_gives_no_range(save):
 
 def test_a_chunk_says_how_much_it_holds(save):
     [range] = ranges_of(save("a.log", "ab\n" * 1200), "chunk", SIZE)
-    assert (range.lines, formats.extent(range)) == (1, "1,200 lines, 3,600 bytes")
+    assert (range.lines, range.chunk_lines, range.stop - range.start) == (1, 1200, 3600)
