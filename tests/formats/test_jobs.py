@@ -43,13 +43,10 @@ def test_one_table_in_any_format_and_place_gives_the_same_stats(mr, tables):
         def stats(*inputs):
             return dict(mr.pairs("run", "stats", *inputs, *STATS, "--split-size", "1K", "-j", "1", "--fresh"))
 
-        expected = stats(tables[0])
-        assert expected["Oslo"]["sum"] == sum(row["kg"] for row in ROWS[::3])
-        assert [stats(name) for name in tables[1:]] == [expected] * 4
-        fivefold = {
-            key: it | {"count": 5 * it["count"], "sum": 5 * it["sum"]} for key, it in expected.items()
-        }
-        assert stats("all.zip", "--members") == stats(f"{bucket}/") == fivefold
+        once = stats(tables[0])
+        assert once["Oslo"]["sum"] == sum(row["kg"] for row in ROWS[::3])
+        fivefold = {key: it | {"count": 5 * it["count"], "sum": 5 * it["sum"]} for key, it in once.items()}
+        assert stats(*tables) == stats("all.zip", "--members") == stats(f"{bucket}/") == fivefold
     finally:
         server.close()
 
@@ -79,7 +76,7 @@ def test_lines_that_are_left_out_are_counted_on_every_run(mr):
     for _ in range(2):
         done = mr("run", "stats", "a.csv", "b.csv", *STATS, "--split-size", "1K")
         assert "1 repeated header" in done.stderr
-        assert mr.status()["left_out"] == counts
+        assert mr.status(mr.status()[0]["id"])["tallies"] == counts
 
 
 def test_a_flag_that_cannot_apply_stops_the_job(mr):
