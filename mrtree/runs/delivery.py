@@ -49,8 +49,8 @@ def deliver(
     to: Destination,
     record: JobRecord,
     failures: Iterable[Failure],
-    run: Any,
-    blocks: Blocks | None = None,
+    run: Run | None,
+    blocks: Blocks,
     *,
     database: Database | None = None,
     parallel_map: ParallelMap | None = None,
@@ -65,10 +65,7 @@ def deliver(
                 database.put(receipt.address, receipt.dump())
             database.commit()
 
-    if blocks is None:
-        result = ResultRows(run, record.shape, tuple(record.key_names))
-    else:
-        result = ResultRows.of(run or (), blocks, record.shape, record.key_names)
+    result = ResultRows.of(run or (), blocks, record.shape, record.key_names)
     helpers = Workers(partial(_in_workers, parallel_map), workers, shares_files) if parallel_map else None
     missing = [failure for failure in failures if not failure.tolerated]
     note = missing_file(to.path) if to.path and not is_stream(to.path) else None

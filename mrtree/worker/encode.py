@@ -39,9 +39,11 @@ def call_with_store(call: tuple[Callable[[Any, Blocks], Any], Any]) -> Any:
 
 
 def with_map_output(plan: Plan, options: Options) -> Plan:
-    """Return the plan of a job that writes its rows to `--map-output` files, or else the plan as it is."""
-    first = plan.stages[0]
-    if options.prune and not (options.map_output or getattr(first, "map_output", None)):
+    """Apply `--map-output` to a plan, and refuse it, `--prune` or `--stream` where they do not fit."""
+    first, last = plan.stages[0], plan.stages[-1]
+    if options.stream and (last.fold or not last.adds_depth):
+        raise UsageError("--stream is for a job with no reducer; a reducer needs every input first")
+    if options.prune and not (options.map_output or first.map_output):
         raise UsageError("--prune removes files of --map-output, and this job has none")
     if not options.map_output:
         return plan

@@ -38,7 +38,8 @@ def run(mr):
     mr.write("raw/none.jsonl.gz", gzip.compress(lines(0)))
 
     def run(*more, pattern="clean/{rel}", engine="inline", **options):
-        return mr("run", "job.py", "raw", "--map-output", pattern, "--engine", engine, *more, **options)
+        arguments = "job.py", "raw", "--name", "job", "--map-output", pattern, "--engine", engine
+        return mr("run", *arguments, *more, **options)
 
     return run
 
@@ -92,7 +93,7 @@ def test_files_follow_the_code_the_names_and_the_options(mr, run):
     run()
     mr.write("job.py", JOB.replace("60", "120"))
     mr.write("raw/bad.jsonl", lines(6, -1))
-    assert "bad.jsonl:2" in run(code=3).stderr  # so the first code's results are still in the store
+    assert "bad.jsonl:2" in run(code=3, engine="local").stderr  # so the first code's results are still in the store
     assert "bad.jsonl" not in contents(mr.folder / "clean")
     mr.write("job.py", JOB)
     os.unlink(mr.folder / "raw/bad.jsonl")
@@ -186,7 +187,7 @@ def test_the_store_keeps_no_copy_of_the_records(mr, run):
 
 def test_a_value_that_cannot_be_written_fails_its_input_alone(mr, run):
     mr.write("job.py", JOB.replace("60 // doc", 'int if doc["n"] == 3 else 60 // doc'))
-    message = run(code=3).stderr
+    message = run(code=3, engine="local").stderr
     assert "deep/b.jsonl.gz" in message and "cannot be written" in message
     assert contents(mr.folder / "clean").keys() == {"a.jsonl", "none.jsonl.gz"}
 
