@@ -8,7 +8,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, repeat
+from operator import itemgetter
+from types import GeneratorType
 from typing import Any
 
 from mrtree import formats
@@ -30,7 +32,9 @@ def as_pairs(function: Callable[[Any], Any], awaits: bool = False) -> Callable[[
         if result is None:
             return None
         # A dict is copied, because the mapper may fill it again before it is stored.
-        return [(None, result.copy())] if type(result) is dict else _pairs_of(result)
+        if type(result) is dict:
+            return [(None, result.copy())]
+        return _pairs_of(result if type(result) in (GeneratorType, list) else records_of(result))
 
     async def awaited_pairs(argument: Any) -> Any:
         return [(None, record) async for record in awaited_records(function(argument))]
@@ -38,9 +42,12 @@ def as_pairs(function: Callable[[Any], Any], awaits: bool = False) -> Callable[[
     return awaited_pairs if awaits or is_async(function) else pairs
 
 
-def _pairs_of(result: Any) -> Iterator[tuple[None, dict[str, Any]]]:
-    for record in records_of(result):
-        yield None, record
+def _pairs_of(items: Iterable[Any]) -> Iterator[tuple[None, dict[str, Any]]]:
+    for item in items:
+        if type(item) is dict:
+            yield None, item.copy()
+        elif item is not None:
+            yield from zip(repeat(None), _yielded(item))
 
 
 def records_of(result: Any) -> Iterator[dict[str, Any]]:
@@ -52,11 +59,7 @@ def records_of(result: Any) -> Iterator[dict[str, Any]]:
         return
     if isinstance(result, str | bytes) or not isinstance(result, Iterable):
         raise CallError(f"{_RULE}; this one returned {type(result).__name__} {brief_repr(result)}")
-    for item in result:
-        if type(item) is dict:
-            yield item.copy()
-        elif item is not None:
-            yield from _yielded(item)
+    yield from map(itemgetter(1), _pairs_of(result))
 
 
 async def awaited_records(result: Any) -> AsyncIterator[dict[str, Any]]:
