@@ -41,6 +41,7 @@ NAME_PLACEHOLDERS: Mapping[str, Callable[[str], str]] = {
     "{//}": lambda name: os.path.dirname(name.rstrip("/") or name) or ".",
     "{/.}": lambda name: without_suffix(os.path.basename(name)),
 }
+_UNCOMMITTED_SECONDS = 5  # how long a run can go on after the last record that it saved
 _NOT_FOR_PATTERNS = "{%}", "{out}", "{in}", "{shard}"
 
 
@@ -148,9 +149,11 @@ def _is_stale(
 class MapOutputCheck:
     """The output files of one run, compared with its inputs and with the receipts in the store.
 
-    Making one raises `UsageError` if the run would lose a file. `format_1` looks up the notes that release
-    0.1 kept in place of receipts. `own_outputs` has the indexes of the listed names that are the job's own
-    files, and so are not inputs. Inputs are numbered without those.
+    Making one raises `UsageError` if the run would lose a file. `own_outputs` has the indexes of the listed
+    names that are the job's own files, and so are not inputs. Inputs are numbered without those.
+
+    `format_1` looks up the notes that release 0.1 kept in place of receipts. `stopped_run` has the times of
+    the first and the last record of the job's last run, if that did not reach its end.
     """
 
     def __init__(
@@ -160,6 +163,7 @@ class MapOutputCheck:
         roots: Roots,
         database: Database | None,
         format_1: LookUp = lambda key: None,
+        stopped_run: tuple[float, float] | None = None,
     ) -> None:
         self._files, self._format_1 = files, format_1
         self._real_folder = cache(os.path.realpath)
@@ -170,6 +174,8 @@ class MapOutputCheck:
         root_of = [root for (first, root), (stop, _) in bounds for _ in range(first, stop)]
         listed = list(zip(names, root_of or [""] * len(names), strict=True))
         self._paths = self._paths_of(listed)
+        if stopped_run and database and files.of_files:
+            self._replace_lost_receipts(listed, database, *stopped_run)
         self.own_outputs = self._find_own_outputs(names) if files.of_files else set()
         if self.own_outputs:
             listed = [it for index, it in enumerate(listed) if index not in self.own_outputs]
@@ -221,6 +227,21 @@ class MapOutputCheck:
 
     def _paths_of(self, listed: Sequence[tuple[str, str]]) -> list[str]:
         return [self._files.path(name, number, root) for number, (name, root) in enumerate(listed)]
+
+    def _replace_lost_receipts(
+        self, listed: Sequence[tuple[str, str]], database: Database, began: float, ended: float
+    ) -> None:
+        """Record as stale the files that a killed run put in place after its last commit.
+
+        That run was checked too, so a file that appeared at one of its output paths while it ran is its own.
+        """
+        for (name, _), path in zip(listed, self._paths, strict=True):
+            with suppress(OSError, ValueError):
+                is_new = began < os.lstat(path).st_ctime < ended + _UNCOMMITTED_SECONDS
+                if is_new and (stamp := stamp_of(path)) and not self._is_own(path, stamp):
+                    receipt = Receipt(path, stamp, None, self._files.pattern, name)
+                    self._receipts[self._place(path)] = receipt
+                    database.put(receipt.address, receipt.dump())
 
     def _check_paths(self) -> None:
         if self._paths and is_url(self._paths[0]):

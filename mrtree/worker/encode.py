@@ -16,7 +16,7 @@ from mrtree.plan.tasks import Merge, TaskFailure
 from mrtree.text import printable
 from mrtree.worker import context
 from mrtree.worker.errors import blame
-from mrtree.worker.messages import Done, Fetch, Put, StageTask
+from mrtree.worker.messages import Done, Put, StageTask
 
 if TYPE_CHECKING:
     from mrtree.blocks.codec import Blocks
@@ -116,9 +116,7 @@ def input_file(files: MapOutput) -> Iterator[tuple[str, str]]:
     path, link = files.path(name, number, root), context.current.get().run.link
 
     def keep(receipt: Receipt) -> None:
-        # The reply shows that the coordinator has the receipt, before the file appears.
         link.send(Put(receipt.address, receipt.dump()))
-        link.ask(Fetch([receipt.address]))
 
     with files.writing(path, name, version, keep, context.scratch()) as temporary:
         yield temporary, path

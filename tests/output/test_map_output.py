@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 from support.cli import wait_for
+from support.s3 import Server
 
 from mrtree.output.map_output import relative_name
 
@@ -93,7 +94,9 @@ def test_files_follow_the_code_the_names_and_the_options(mr, run):
     run()
     mr.write("job.py", JOB.replace("60", "120"))
     mr.write("raw/bad.jsonl", lines(6, -1))
-    assert "bad.jsonl:2" in run(code=3, engine="local").stderr  # so the first code's results are still in the store
+    assert (
+        "bad.jsonl:2" in run(code=3, engine="local").stderr
+    )  # so the first code's results are still in the store
     assert "bad.jsonl" not in contents(mr.folder / "clean")
     mr.write("job.py", JOB)
     os.unlink(mr.folder / "raw/bad.jsonl")
@@ -204,3 +207,55 @@ def test_a_value_that_cannot_be_written_fails_its_input_alone(mr, run):
 def test_what_cannot_be_honoured_is_refused_before_any_call(mr, run, calls, arguments, message):
     assert message in mr("run", *arguments.split(), "--engine", "inline", code=2).stderr
     assert calls() == []
+
+
+def test_resume_retries_a_tolerated_line_and_writes_its_file_again(mr, run):
+    mr.write("job.py", JOB.replace("1 // 0", 'int(open("fix").read())'))
+    mr.write("raw/a.jsonl", lines(1, -1, 2))
+    run("--tolerate", "1", engine="local")
+    mr.write("fix", "7")
+    mr("resume", "job")
+    assert contents(mr.folder / "clean") == CLEAN | {"a.jsonl": lines(60, 7, 30)}
+
+
+def test_a_file_that_appeared_just_before_a_kill_is_still_the_jobs_own(mr):
+    for name in "abc":
+        mr.write(f"in/{name}", name)
+    # The command for c kills the coordinator at once, when the other files' receipts may be uncommitted.
+    command = "if [ {/} = c ] && mkdir killed; then until [ -s pid ]; do sleep 0.01; done; "
+    command += 'kill -9 "$(cat pid)"; exit 1; fi; cat {}'
+    run = "run", "--map", command, "--map-output", "{}.out", "in", "-j", "1"
+    process = mr.start(*run)
+    mr.write("pid", str(process.pid))
+    assert process.wait() == -9
+    mr(*run)
+    assert contents(mr.folder / "in") == {name + end: name.encode() for name in "abc" for end in ("", ".out")}
+
+
+@pytest.fixture
+def s3(mr):
+    pytest.importorskip("s3fs")
+    pytest.importorskip("moto")
+    server = Server()
+    mr.env = {name: value for name, value in mr.env.items() if not name.startswith("AWS_")} | server.env
+    yield server
+    server.close()
+
+
+def test_files_and_shards_may_be_urls(s3, mr, run, calls):
+    def stored(folder):
+        found = {key.partition("/")[::2]: data for key, data in s3.objects(bucket).items()}
+        return {name: gzip.decompress(data) for (top, name), data in found.items() if top == folder}
+
+    bucket = s3.new_bucket("outputs")
+    run(pattern=bucket + "/clean/{rel}")
+    calls()
+    os.unlink(mr.folder / "raw/a.jsonl")
+    run("--prune", pattern=bucket + "/clean/{rel}")
+    assert (stored("clean"), calls()) == ({it: CLEAN[it] for it in CLEAN if it != "a.jsonl"}, [])
+    mr.write("raw/a.jsonl", lines(1, 2))
+    shards = "run", "job.py", "raw", "--engine", "inline", "-o", bucket + "/all/{shard}.jsonl.gz"
+    mr(*shards, "--shard-size", "10")
+    assert len(stored("all")) == 3
+    mr(*shards)
+    assert stored("all") == {"00000.jsonl.gz": lines(60, 30, 20)}
