@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mrtree import engines, views
-from mrtree.cli.errors import message_of
+from mrtree.cli.errors import message_of, print_error
 from mrtree.cli.options import OPTIONS
-from mrtree.errors import MrtreeError, UsageError, exit_code
+from mrtree.errors import Interrupted, MrtreeError, UsageError, exit_code
 from mrtree.options import Options
 
 if TYPE_CHECKING:
@@ -29,24 +30,30 @@ _SWEEP = (":::", ":::+", "::::", "::::+")
 def run(words: list[str], arguments: Mapping[str, Any], server: ForkServer | None = None) -> int:
     """Run a job, or preview it. `words` are JOB and the INPUTs, and `server` may be started already."""
     given = _given(arguments)
+    progress = _Progress(given)
+    return progress.exit_code_of(lambda: _run(words, given, server, progress))
 
-    def run_in(view: View) -> None:
-        dry_run, settings = given.pop("dry_run", False), _settings(given.pop("set", ()))
-        commands = _take_commands(given, words)
-        options = Options.parse(given)
-        if dry_run:
-            _preview(*_job(words, commands, settings, options), options)
-            return
 
-        from mrtree.runs.signals import interruptible
+def _run(words: list[str], given: dict[str, Any], server: ForkServer | None, progress: _Progress) -> None:
+    from mrtree.runs.signals import interruptible
 
-        job = "" if commands else "".join(words[:1])
-        with interruptible(), engines.started(options, job=job, server=server) as make_engine:
-            from mrtree.runs import commands as runs
+    dry_run, settings = given.pop("dry_run", False), _settings(given.pop("set", ()))
+    commands = _take_commands(given, words)
+    options = Options.parse(given)
+    if dry_run:
+        _preview(*_job(words, commands, settings, options), options)
+        return
+    job = "" if commands else "".join(words[:1])
+    with interruptible(), engines.started(options, job=job, server=server) as make_engine:
+        spec, inputs = _job(words, commands, settings, options)
+        if options.watch:
+            from mrtree.runs.watch import watch
 
-            runs.start(*_job(words, commands, settings, options), options, make_engine(), view)
+            watch(spec, inputs, options, make_engine(), progress.attempt)
+        else:
+            from mrtree.runs.commands import start
 
-    return _with_view(given, run_in)
+            progress.show(partial(start, spec, inputs, options, make_engine()))
 
 
 def resume(id: str, arguments: Mapping[str, Any]) -> int:
@@ -54,7 +61,8 @@ def resume(id: str, arguments: Mapping[str, Any]) -> int:
 
     given = _given(arguments)
     keep_done = given.pop("keep_done", False)
-    return _with_view(given, lambda view: runs.resume(id, given, keep_done, view))
+    progress = _Progress(given)
+    return progress.exit_code_of(lambda: progress.show(partial(runs.resume, id, given, keep_done)))
 
 
 def check(job: str, inputs: Sequence[str], arguments: Mapping[str, Any]) -> int:
@@ -154,28 +162,42 @@ def _job(
     return JobSpec("shell", settings=commands | about), sweep.combinations
 
 
-def _with_view(given: dict[str, Any], action: Callable[[View], None]) -> int:
-    """Call `action` with the view that --progress and --quiet ask for, which are removed from `given`."""
-    name, quiet = given.pop("progress", None), given.pop("quiet", False)
-    if name is None:
+class _Progress:
+    """Shows a run's progress and its error as --progress and --quiet ask. It removes those from `given`."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
         # An inline job shares the terminal: its prints and its debugger would break up the live tree.
-        name = "tree" if views.is_terminal(sys.stderr) and given.get("engine") != "inline" else "plain"
-    if name not in views.VIEWS:
-        raise UsageError(f"progress must be one of {', '.join(views.VIEWS)}, not {name!r}")
-    try:
-        with _silent_view() if quiet else views.open_view(name, sys.stderr) as view:
+        default = "tree" if views.is_terminal(sys.stderr) and given.get("engine") != "inline" else "plain"
+        self._name, self._quiet = given.pop("progress", default), given.pop("quiet", False)
+        if self._name not in views.VIEWS:
+            raise UsageError(f"progress must be one of {', '.join(views.VIEWS)}, not {self._name!r}")
+
+    def show(self, action: Callable[[View], None]) -> None:
+        """Call `action` with a new view."""
+        if self._quiet:
+            action(lambda event: None)
+            return
+        with views.open_view(self._name, sys.stderr) as view:
             action(view)
-    except (MrtreeError, OSError) as error:
-        if quiet or name != "json" or isinstance(error, BrokenPipeError):
-            raise
-        from mrtree.views.log import emit
 
-        # A program that reads the events can count on every line being one.
-        emit(sys.stderr, "error", message=message_of(error), exit_code=exit_code(error))
-        return exit_code(error)
-    return 0
+    def attempt(self, action: Callable[[View], None], raised: tuple[type[Exception], ...]) -> int:
+        """Show one run of --watch, and the error that ends it unless that is one of `raised`."""
+        code = self.exit_code_of(lambda: self.show(action), (Interrupted, *raised))
+        sys.stdout.flush()
+        return code
 
+    def exit_code_of(self, action: Callable[[], None], raised: tuple[type[Exception], ...] = ()) -> int:
+        try:
+            action()
+        except (MrtreeError, OSError) as error:
+            if isinstance(error, (BrokenPipeError, *raised)):
+                raise
+            if self._name == "json" and not self._quiet:
+                from mrtree.views.log import emit
 
-@contextmanager
-def _silent_view() -> Iterator[View]:
-    yield lambda event: None
+                # A program that reads the events can count on every line being one.
+                emit(sys.stderr, "error", message=message_of(error), exit_code=exit_code(error))
+            else:
+                print_error(error)
+            return exit_code(error)
+        return 0
