@@ -1,17 +1,18 @@
 # cython: boundscheck=False, wraparound=False, cdivision=True
-"""Counts lines, cuts CSV rows into cells, and makes their dicts. The Python twins are in framing and rows.
+"""Counts lines, cuts CSV rows into cells, and makes the dicts of CSV and Arrow rows.
 
-This module decides nothing. `Scanner.scan` stops at the first row that is in any way unusual, and
-`rows.CsvReader` reads that one.
+The Python twins are in `framing`, `rows` and `parquet`. This module decides nothing. `Scanner.scan` stops at
+the first row that is in any way unusual, and `rows.CsvReader` reads that one.
 """
 
+cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.dict cimport PyDict_Copy, PyDict_SetItem
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.tuple cimport PyTuple_GET_ITEM
 from cpython.unicode cimport PyUnicode_DecodeUTF8
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memchr, memcmp, memcpy, memset
 
@@ -241,23 +242,24 @@ cdef class Records:
         return at - first
 
 
+cdef const char *KEEP = b"\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0"
+cdef uint64_t MIX_LOW = 0x9E3779B97F4A7C15, MIX_HIGH = 0xC2B2AE3D27D4EB4F
+
+
 cdef struct Slot:
     uint64_t low, high  # the bytes of a short cell
+    Py_ssize_t length
     PyObject *text
 
 
-cdef class RecordIterator:
-    """Makes the dict of each row. Short cells that recur share one string, which then has its hash ready."""
+@cython.final
+cdef class Strings:
+    """Makes the strings of cells. Short cells that recur share one string, which then has its hash ready."""
 
-    cdef Records records
-    cdef Bytes at, end
     cdef Slot *slots
 
-    def __cinit__(self, Records records not None):
-        self.records = records
-        self.at = <Bytes>PyBytes_AS_STRING(records.data)
-        self.end = self.at + len(records.data)
-        if records.count >= SLOTS:
+    def __cinit__(self, Py_ssize_t rows):
+        if rows >= SLOTS:
             self.slots = <Slot *>calloc(SLOTS, sizeof(Slot))
 
     def __dealloc__(self):
@@ -266,6 +268,45 @@ cdef class RecordIterator:
             for slot in range(SLOTS):
                 Py_XDECREF(self.slots[slot].text)
             free(self.slots)
+
+    cdef inline object text(self, Bytes start, Py_ssize_t length, Bytes end):
+        """Return the string of some UTF-8, in a buffer that may be read up to `end`."""
+        if self.slots == NULL or length > 16 or end - start < 16:
+            return decode(start, length)
+        cdef uint64_t words[2]
+        cdef uint64_t masks[2]
+        memcpy(words, start, 16)
+        memcpy(masks, KEEP + 16 - length, 16)
+        cdef uint64_t low = words[0] & masks[0], high = words[1] & masks[1]
+        cdef Slot *slot = self.slots + (((low ^ (high * MIX_HIGH)) * MIX_LOW) >> 52)
+        if slot.text != NULL and slot.low == low and slot.high == high and slot.length == length:
+            return <object>slot.text
+        text = decode(start, length)
+        Py_INCREF(text)
+        Py_XDECREF(slot.text)
+        slot.low, slot.high, slot.length, slot.text = low, high, length, <PyObject *>text
+        return text
+
+
+cdef inline object decode(Bytes start, Py_ssize_t length):
+    if length < 2 or not is_ascii(start, start + length):
+        return PyUnicode_DecodeUTF8(<const char *>start, length, NULL)
+    text = PyUnicode_New(length, 127)
+    memcpy(PyUnicode_DATA(text), start, length)
+    return text
+
+
+cdef class RecordIterator:
+    """Makes the dict of each scanned row."""
+
+    cdef Records records
+    cdef Strings strings
+    cdef Bytes at, end
+
+    def __cinit__(self, Records records not None):
+        self.records, self.strings = records, Strings(records.count)
+        self.at = <Bytes>PyBytes_AS_STRING(records.data)
+        self.end = self.at + len(records.data)
 
     def __iter__(self):
         return self
@@ -284,34 +325,82 @@ cdef class RecordIterator:
                 raise ValueError("a row lacks a cell")
             name = PyTuple_GET_ITEM(names, column)
             if name != <PyObject *>None:
-                PyDict_SetItem(record, <object>name, self.text(self.at, stop - self.at))
+                PyDict_SetItem(record, <object>name, self.strings.text(self.at, stop - self.at, self.end))
             self.at = stop + 1
         return record
 
-    cdef inline object text(self, Bytes start, Py_ssize_t length):
-        if self.slots == NULL or length >= 16 or self.end - start < 16:
-            return decode(start, length)
-        cdef uint64_t words[2]
-        cdef uint64_t masks[2]
-        memcpy(words, start, 16)
-        memcpy(masks, KEEP + 15 - length, 16)  # the cell and its CELL_END, so that the length counts too
-        cdef uint64_t low = words[0] & masks[0], high = words[1] & masks[1]
-        cdef Slot *slot = self.slots + (((low ^ (high * <uint64_t>0xC2B2AE3D27D4EB4F)) * <uint64_t>0x9E3779B97F4A7C15) >> 52)
-        if slot.text != NULL and slot.low == low and slot.high == high:
-            return <object>slot.text
-        text = decode(start, length)
-        Py_INCREF(text)
-        Py_XDECREF(slot.text)
-        slot.low, slot.high, slot.text = low, high, <PyObject *>text
-        return text
+
+cdef enum Kind:
+    OBJECTS, INT32, INT64, DOUBLE, STRING, LARGE_STRING
+
+ARROW_KINDS = {"int32": INT32, "int64": INT64, "double": DOUBLE, "string": STRING, "large_string": LARGE_STRING}
 
 
-cdef const char *KEEP = b"\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0"
+@cython.final
+cdef class Column:
+    """One validated Arrow array. The commonest types are read from its buffers, and the rest from a list."""
+
+    cdef object name, array
+    cdef Kind kind
+    cdef list objects
+    cdef Py_ssize_t offset
+    cdef Bytes present  # a bit for each row, or NULL if none is null
+    cdef Bytes values, characters, characters_end
+
+    def __cinit__(self, name, array, to_list):
+        self.name, self.array, self.offset = name, array, array.offset
+        self.kind = ARROW_KINDS.get(str(array.type), OBJECTS)
+        buffers = array.buffers() if self.kind != OBJECTS else [None, None]
+        if any([buffer is None for buffer in buffers[1:]]):
+            self.kind, self.objects = OBJECTS, to_list(array)
+            return
+        self.present = <Bytes><size_t>(buffers[0].address if array.null_count else 0)
+        self.values = <Bytes><size_t>buffers[1].address
+        if self.kind == STRING or self.kind == LARGE_STRING:
+            self.characters = <Bytes><size_t>buffers[2].address
+            self.characters_end = self.characters + <Py_ssize_t>buffers[2].size
+
+    cdef inline object value(self, Py_ssize_t row, Strings strings):
+        cdef int64_t start, stop
+        if self.kind == OBJECTS:
+            return self.objects[row]
+        row += self.offset
+        if self.present != NULL and not self.present[row >> 3] & (1 << (row & 7)):
+            return None
+        if self.kind == INT32:
+            return (<const int32_t *>self.values)[row]
+        if self.kind == INT64:
+            return (<const int64_t *>self.values)[row]
+        if self.kind == DOUBLE:
+            return (<const double *>self.values)[row]
+        if self.kind == STRING:
+            start, stop = (<const int32_t *>self.values)[row], (<const int32_t *>self.values)[row + 1]
+        else:
+            start, stop = (<const int64_t *>self.values)[row], (<const int64_t *>self.values)[row + 1]
+        return strings.text(self.characters + start, stop - start, self.characters_end)
 
 
-cdef inline object decode(Bytes start, Py_ssize_t length):
-    if length < 2 or not is_ascii(start, start + length):
-        return PyUnicode_DecodeUTF8(<const char *>start, length, NULL)
-    text = PyUnicode_New(length, 127)
-    memcpy(PyUnicode_DATA(text), start, length)
-    return text
+cdef class ArrowIterator:
+    """Makes the dict of each row of an Arrow batch. `to_list` gives the values of an array."""
+
+    cdef list columns
+    cdef dict template
+    cdef Strings strings
+    cdef Py_ssize_t row, rows
+
+    def __cinit__(self, table, names, to_list):
+        self.columns = [Column(name, array, to_list) for name, array in zip(names, table.columns)]
+        self.template, self.rows, self.strings = dict.fromkeys(names), len(table), Strings(len(table))
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.row >= self.rows:
+            raise StopIteration
+        cdef Column column
+        record = PyDict_Copy(self.template)
+        for column in self.columns:
+            PyDict_SetItem(record, column.name, column.value(self.row, self.strings))
+        self.row += 1
+        return record

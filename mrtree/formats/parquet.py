@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from xxhash import xxh3_128
 
+from mrtree.blocks.kernel import compiled
 from mrtree.errors import CallError
 from mrtree.formats.batches import BadRecord, Batch, Opened, Split, gather
 from mrtree.formats.header import check_columns, unique_names
@@ -23,6 +24,9 @@ from mrtree.formats.rows import Record, dict_maker
 pa = library("pyarrow", "reading Parquet", "parquet")
 pq = library("pyarrow.parquet", "reading Parquet", "parquet")
 
+_native = compiled("mrtree.formats._rows")
+
+_UNCONVERTIBLE = ValueError, OverflowError, KeyError, pa.ArrowException
 _BUFFER = 1 << 20  # of each column, so that a row group of any size is read in little memory
 _BATCH_BYTES = 8 << 20
 _BATCH_ROWS = 65_536
@@ -111,7 +115,9 @@ def _tables(request: Request, split: Split | None, first: int, stop: float) -> I
             group = file.metadata.row_group(number)
             end = offset + group.num_rows
             if first < end and offset < stop:
-                rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // (1 + group.total_byte_size))
+                width = len(columns.names)  # a value that is stored in one bit still takes 8 bytes here
+                row_size = max(group.total_byte_size // max(1, group.num_rows), 8 * width, 1)
+                rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // row_size)
                 for table in file.iter_batches(rows, [number], columns.stored, use_threads=False):
                     yield offset, _completed(table, columns)
                     if (offset := offset + len(table)) >= stop:
@@ -171,20 +177,30 @@ def _batch(table: Any, offset: int, as_arrow: bool) -> Batch:
         return Batch(offsets, _Records(table), raw=table)
     try:
         return Batch(offsets, _dicts(table), raw=table)
-    except (ValueError, OverflowError, KeyError, pa.ArrowException):
+    except _UNCONVERTIBLE:
         return gather((offset + at, _record(table.slice(at, 1))) for at in range(len(table)))
 
 
 def _always_converts(column: Any) -> bool:
     """Return whether making Python values of a column cannot fail, and so can wait until they are used."""
     kind, types = column.type, pa.types
-    if types.is_string(kind) or types.is_large_string(kind):
-        try:
+    try:
+        if types.is_dictionary(kind):
+            return _always_converts(column.dictionary)
+        if types.is_string(kind) or types.is_large_string(kind):
             column.validate(full=True)  # Parquet does not promise valid UTF-8
-        except pa.ArrowInvalid:
-            return False
-        return True
-    return any(test(kind) for test in (types.is_integer, types.is_floating, types.is_boolean, types.is_null))
+            return True
+        if types.is_timestamp(kind) or types.is_date(kind):
+            import pyarrow.compute as pc
+
+            if types.is_timestamp(kind) and kind.unit == "ns":
+                column = column.cast(pa.timestamp("us", kind.tz))
+            pc.min_max(column).as_py()  # all that lies between two valid dates is valid
+            return True
+    except _UNCONVERTIBLE:
+        return False
+    plain = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_binary
+    return types.is_null(kind) or any(test(kind) for test in plain)
 
 
 def _dicts(table: Any) -> list[Record]:
@@ -210,7 +226,7 @@ def _record(row: Any) -> Record | BadRecord:
     for name, column in zip(row.schema.names, row.columns, strict=True):
         try:
             record[name] = _values(column)[0]
-        except (ValueError, OverflowError, KeyError, pa.ArrowException) as error:
+        except _UNCONVERTIBLE as error:
             return BadRecord(f"Python cannot hold the value in column {name!r}: {error}")
     return record
 
@@ -225,6 +241,9 @@ class _Records:
         return len(self.raw)
 
     def __iter__(self) -> Iterator[Record]:
+        if _native:
+            names = list(map(sys.intern, self.raw.schema.names))
+            return iter(_native.ArrowIterator(self.raw, names, _values))
         starts = range(0, len(self), _DICTS_AT_ONCE)
         return chain.from_iterable(_dicts(self.raw.slice(start, _DICTS_AT_ONCE)) for start in starts)
 

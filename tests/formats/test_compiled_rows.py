@@ -77,3 +77,25 @@ def test_counting_agrees():
         assert native.count_lines(data) == framing.count_lines_in_python(data)
         short = data[: chance.randrange(12)]
         assert native.has_odd_line(short, b'"') == framing.has_odd_line_in_python(short, b'"')
+
+
+def test_the_dicts_of_an_arrow_batch_are_those_that_pyarrow_makes():
+    pa = pytest.importorskip("pyarrow")
+    chance = random.Random(2)
+    words = ["", "\0", "\0\0", "é", "x" * 15, "x" * 16, "x" * 17, *map(str, range(5000))]
+    values = {
+        pa.int8(): [-128, 7],
+        pa.int32(): [-(2**31), 7],
+        pa.int64(): [-(2**63), 2**63 - 1],
+        pa.float64(): [0.1, float("inf")],
+        pa.bool_(): [True, False],
+        pa.string(): words[:7] * 500 + words,
+        pa.large_string(): words,
+    }
+    for rows, nulls in (0, []), (1, [None] * 9), (70, [None]), (6000, []), (6000, [None] * 99):
+        table = pa.record_batch(
+            {str(it): pa.array(chance.choices(values[it] + nulls, k=rows), it) for it in values}
+        )
+        for part in table, table[3:], table[9:-2]:
+            records = native.ArrowIterator(part, part.schema.names, lambda array: array.to_pylist())
+            assert list(records) == part.to_pylist()
