@@ -57,6 +57,9 @@ class Recorder:
         self._earlier_slowest = list(record.slowest)
         self._slowest: list[_SlowCall] = []
         self._in_flight: dict[tuple[ShardStatus, int], float] = {}  # since when each call has been seen
+        # A task reports its slow calls when it ends. These were timed from outside, in case it never does.
+        self._sampled: list[_SlowCall] = []
+        self._ticked = self._began
         self._tasks = self._calls = 0
         self._counted: Mapping[str, int] = {}
         self._stage: StageRun | None = None
@@ -182,7 +185,14 @@ class Recorder:
             self._put_task(shard, record)
         elif len(self._early_tasks) < _TASKS:
             self._early_tasks.append((shard, record))
+        own = range(task.task.start, task.task.stop) if isinstance(task.task, Map) else range(0)
+        sampled = [it for it in self._sampled if it.shard is shard and it.where in own]
+        self._sampled = [it for it in self._sampled if it not in sampled]
+        if isinstance(end, Died):
+            self._note_slow(sampled)
         if isinstance(end, Done):
+            for call in [it for it in self._in_flight if it[0] is shard and it[1] in own]:
+                del self._in_flight[call]
             self._note_slow([_SlowCall(took, self._current, shard, where) for took, where in end.slowest])
         elif (death := end.death).cause:
             for where in death.calls or ([death.key] if death.key else []):
@@ -212,7 +222,7 @@ class Recorder:
             if stage and now - since > 0.1
         ]
         rows = {row[2]: row for row in self._earlier_slowest if row[3:] == [""] or len(row) < 4}
-        rows |= {row[2]: row for row in map(_slow_row, [*calls, *self._slowest])}
+        rows |= {row[2]: row for row in map(_slow_row, [*self._sampled, *calls, *self._slowest])}
         return sorted(rows.values(), key=lambda row: -row[0])[:_SLOWEST]
 
     # The whole run
@@ -224,9 +234,12 @@ class Recorder:
         self._tell_counters()
         if not (stage := self._stage):
             return
-        self._in_flight = {
-            (it.leaf, it.position): self._in_flight.get((it.leaf, it.position), now) for it in running
-        }
+        seen = self._in_flight
+        self._in_flight = {(it.leaf, it.position): seen.get((it.leaf, it.position), now) for it in running}
+        for (leaf, position), since in seen.items():
+            if (leaf, position) not in self._in_flight and self._ticked - since > 0.1:
+                self._sampled.append(_SlowCall(self._ticked - since, stage, leaf, position))
+        self._sampled, self._ticked = sorted(self._sampled, key=_seconds)[-_SLOWEST:], now
         calls: dict[ShardStatus, str] = {}
         ahead: dict[str, float] = {}
         for leaf, reported, position in running:

@@ -37,6 +37,7 @@ from mrtree.worker.pairs import checked_columns, chunks
 
 CHECKPOINT = 1.7  # seconds: the most work that a kill can cost, beside the calls in flight
 _STREAMING_CHECKPOINT = 0.02
+_SORTS_TRACED = 100
 _DIRECT_FAILURES = 128  # of a checkpoint. Any more go to blocks, which the coordinator does not read
 
 
@@ -64,6 +65,7 @@ class MapRunner:
             report=self._report,
         )
         self.interval = _STREAMING_CHECKPOINT if self.order.streams else CHECKPOINT
+        self._sorts: set[str] = set()  # of the errors so far
         self.began = perf_counter()
         self.due = self.began + self.interval
 
@@ -193,7 +195,12 @@ class MapRunner:
             sleep(grant.wait)
 
     def cause(self, error: BaseException) -> Cause:
-        return blame(error, self.collector.wants_traceback)
+        """Describe a call's error. After many failures, only the first of each sort keeps its traceback."""
+        cause = blame(error, self.collector.wants_traceback)
+        if cause.sort not in self._sorts and len(self._sorts) < _SORTS_TRACED:
+            self._sorts.add(cause.sort)
+            return cause if cause.detail else blame(error)
+        return cause
 
     def fail(self, position: int, cause: Cause) -> None:
         self.collector.fail(TaskFailure(position, position + self.step, cause))
