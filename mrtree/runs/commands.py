@@ -59,8 +59,10 @@ def resume(id: str, changes: Mapping[str, Any], keep_done: bool, view: View) -> 
             job = Prepared(
                 loaded, options, os.fspath(folder), manifest=bytes.fromhex(record.manifest) or None
             )
-            if not record.manifest:
-                job = _listed_again(job, arguments)
+            # An archive that was damaged is in the manifest in place of its members.
+            has_archives = (options.members or loaded.plan.members) and options.manifest != "-"
+            if not record.manifest or has_archives:
+                job = _listed_again(replace(job, manifest=None), arguments)
             _run(job, engine, view, to, resumed=True, keep_done=keep_done)
 
 

@@ -51,13 +51,16 @@ class OwnFiles:
     def _check_map_output(self, names: list[str], roots: list[tuple[int, str]]) -> set[int]:
         from mrtree.output.map_output import MapOutputCheck
 
-        generation = self._before.generation if self._before else ""
+        before = self._before
+        generation = before.generation if before else ""
+        was_stopped = before and before.state not in ("complete", "incomplete")
         self._check = MapOutputCheck(
             self._files,
             names,
             roots,
             self._database,
             lambda key: self._database.get(addresses.note(generation, key)),
+            (before.started, before.updated) if before and was_stopped else None,
         )
         return self._check.own_outputs
 

@@ -242,6 +242,8 @@ class Runner:
             pages = list(records.read_pages(self._database, self.scan.blocks))
             paths += [names[0] for names, _ in pages[:20]]
             paths += [name for names, _ in pages[:2] for name in names[:: len(names) // 10 + 1]]
+            if self._options.members or self._plan.members:  # a member's name is no file, but its archive is
+                paths += self._job.arguments[:20]
         return [os.path.abspath(path) for path in dict.fromkeys(paths) if os.path.exists(path)]
 
     def _listed(self) -> None:
@@ -400,7 +402,7 @@ class Runner:
     def _conclude(self, finished: Finished, complete: bool) -> None:
         record, plan = finished.record, self._plan
         if finished.run is not None:
-            record.rows = sum(ref.rows for ref in finished.run)
+            record.rows = None if plan.stages[0].writer else sum(ref.rows for ref in finished.run)
             if plan.depth:
                 record.depth = plan.depth(finished.rows())
             for notice in plan.review(finished.rows()) if plan.review else ():

@@ -105,7 +105,10 @@ class Scan:
 
     def _list_first_pages(self, may_hand_over: bool) -> None:
         began = time.monotonic()
-        while self._listing and self.inputs < _LISTED_HERE:
+        # Listing a tar reads all of it, and the coordinator would serve no worker meanwhile.
+        reads_archives = self._job.options.members or self._job.loaded.plan.members
+        most = 0 if reads_archives and may_hand_over and self._job.listing else _LISTED_HERE
+        while self._listing and self.inputs < most:
             self.list_next_page()
         listing = self._job.listing
         if self._listing and listing and may_hand_over and time.monotonic() - began < _SLOW_LISTING:

@@ -183,7 +183,9 @@ class StoredResults:
             )
             identity = maker.shard(1, leaf.is_root, content.key(reads) or b"")
         if leaf.failures or not self._rules.writes:
-            keeps += (it.address for it in checkpoints if it.lasting or leaf.failures)
+            # Rows that are in a file are not kept. A retry of tolerated failures repeats only quick calls.
+            if not self._rules.writes:
+                keeps += (it.address for it in checkpoints if it.lasting or leaf.failures)
             keeps += chain.from_iterable(it.keeps for it in checkpoints)
         return Partial(home, identity, (), keeps=tuple(keeps))
 

@@ -36,15 +36,20 @@ class ItemSlice(NamedTuple):
         return self.start // ITEM * ITEM
 
 
-def item_slices(items: Items, start: int, stop: int, stage: Stage, run: RunContext) -> Iterator[ItemSlice]:
-    """Yield the parts of the items from the position `start` to `stop`, in order."""
+def item_slices(
+    items: Items, start: int, stop: int, stage: Stage, run: RunContext, reads: set[int] | None = None
+) -> Iterator[ItemSlice]:
+    """Yield the parts of the items from the position `start` to `stop`, in order.
+
+    A `File` among the arguments adds its flags to `reads` if it is ever pickled.
+    """
     mode = formats.mode(stage.each)
     if isinstance(items, StoredItems):
         for item, first, last in _parts(start, stop):
             rows = partial(_rows, items.run(item), mode, first - item * ITEM, last - item * ITEM, run.link)
             yield ItemSlice(first, last, rows)
     elif items.single:
-        yield from _whole_inputs(items, start // ITEM, stop // ITEM, stage, run)
+        yield from _whole_inputs(items, start // ITEM, stop // ITEM, stage, run, reads)
     else:
         yield from _read_inputs(items, list(_parts(start, stop)), stage, run)
 
@@ -60,24 +65,26 @@ def _refuse(why: str) -> Opened:
 
 
 def _whole_inputs(
-    items: ListedItems, start: int, stop: int, stage: Stage, run: RunContext
+    items: ListedItems, start: int, stop: int, stage: Stage, run: RunContext, reads: set[int] | None
 ) -> Iterator[ItemSlice]:
     failed = sorted(item for at in items.errors if start <= (item := items.first + at) < stop)
     for end in (*failed, stop):
         if start < end:
-            yield ItemSlice(start * ITEM, end * ITEM, partial(_inputs, items, start, end, stage, run))
+            yield ItemSlice(start * ITEM, end * ITEM, partial(_inputs, items, start, end, stage, run, reads))
         if end < stop:
             yield ItemSlice(end * ITEM, (end + 1) * ITEM, partial(_refuse, items.errors[end - items.first]))
         start = end + 1
 
 
-def _inputs(items: ListedItems, start: int, stop: int, stage: Stage, run: RunContext) -> Opened:
+def _inputs(
+    items: ListedItems, start: int, stop: int, stage: Stage, run: RunContext, reads: set[int] | None
+) -> Opened:
     a, b = start - items.first, stop - items.first
     arguments: Iterable[Any] = (names := items.names[a:b])
     if items.stamps:
         locations = list(map(items.location, range(start, stop))) if items.stdin else None
         stamps = items.stamps[a * PACKED.size : b * PACKED.size]
-        arguments = listed_files(names, locations, stamps, stage.reading.encoding, run.sources)
+        arguments = listed_files(names, locations, stamps, stage.reading.encoding, run.sources, reads)
     return Opened(iter([Batch(range(0, len(names) * ITEM, ITEM), arguments)]))
 
 

@@ -105,10 +105,12 @@ class CallCache:
             item = position // ITEM
             facts = self._items.facts(item, item + 1)
             facts = facts._replace(content=addresses.block_id(content), content_kind=reads & keys.BY_CONTENT)
-            self._link.send(Put(target := addresses.call(version, facts.key(reads) or b""), payload, needs))
+            target = addresses.call(version, facts.key(reads) or b"")
+            self._link.store(Put(target, payload, needs))
             return self._point_to(target, reads, position, age, call)
         address = addresses.call(version, self._key(digest, position, keys.by_stamp(reads), call) or b"")
-        self._link.send(Put(address, payload, [*needs, self._announce(age, reads)], is_call=True))
+        entry = Put(address, payload, [*needs, self._announce(age, reads)], is_call=True)
+        self._link.store(entry, temporary=bool(self._stage.writer))
         return address
 
     def _point_to(self, target: bytes, reads: int, position: int, age: int, call: CallContext) -> bytes:

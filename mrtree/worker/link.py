@@ -117,11 +117,14 @@ class Link:
 
     def put(self, data: bytes, holds: Sequence[bytes] = ()) -> bytes:
         id, needs = addresses.block_id(data), [addresses.BLOCK + held for held in holds]
-        if self._packs and len(data) >= packs.LARGE:
-            self.send(Put(addresses.BLOCK + id, self._packs.append(data), needs, located=True))
-        else:
-            self.send(Put(addresses.BLOCK + id, data, needs))
+        self.store(Put(addresses.BLOCK + id, data, needs))
         return id
+
+    def store(self, entry: Put, *, temporary: bool = False) -> None:
+        """Store an entry. A large or `temporary` one goes to a pack, as the database file never shrinks."""
+        if self._packs and (temporary or len(entry.data) >= packs.LARGE):
+            entry = entry._replace(data=self._packs.append(entry.data), located=True)
+        self.send(entry)
 
     def put_once(self, data: bytes) -> bytes:
         """Like `put`, for a block that the store is likely to have from an earlier run."""

@@ -46,8 +46,7 @@ class MapRunner:
 
     def __init__(self, stage: Stage, function: Callable[[Any], Any], call: CallContext) -> None:
         assert call.task and isinstance(call.task.task, Map) and call.items
-        self.order, self.task, self.items = call.task, call.task.task, call.items
-        self.stage_task = call.task
+        self.stage_task, self.task, self.items = call.task, call.task.task, call.items
         self.stage, self.function, self.link, self.call = stage, function, call.run.link, call
         self.step = ITEM if self.items.single else 1
         self.files = formats.mode(stage.each).whole_files
@@ -57,14 +56,14 @@ class MapRunner:
         self._reads_inputs = isinstance(self.items, ListedItems) and not self.items.single
         self.collector = Collector(
             self.link,
-            self.order.id,
+            self.stage_task.id,
             self.task.start,
             stage.fold,
             lasting=self._reads_inputs,
             absorb_after=absorb_after(self.items.single, stage.policy.retries, any(stage.policy.tolerate)),
             report=self._report,
         )
-        self.interval = _STREAMING_CHECKPOINT if self.order.streams else CHECKPOINT
+        self.interval = _STREAMING_CHECKPOINT if self.stage_task.streams else CHECKPOINT
         self._sorts: set[str] = set()  # of the errors so far
         self.began = perf_counter()
         self.due = self.began + self.interval
@@ -95,11 +94,12 @@ class MapRunner:
 
     def run(self) -> Done:
         stop = None
-        for section in item_slices(self.items, self.task.start, self.task.stop, self.stage, self.call.run):
+        start, end = self.task.start, self.task.stop
+        for section in item_slices(self.items, start, end, self.stage, self.call.run, self.reads):
             if stop := self.map_item(section):
                 break
         self.finish(stop or self.task.stop)
-        return Done(self.order.id, perf_counter() - self.began, self.collector.slowest)
+        return Done(self.stage_task.id, perf_counter() - self.began, self.collector.slowest)
 
     def cut(self, stop: int) -> None:
         """Report everything before the position `stop` as a checkpoint."""
@@ -146,7 +146,7 @@ class MapRunner:
                 self.cut(base + batch.offsets[-1] + 1)
             return None
         calls: Iterable[tuple[int, Any]] = zip(batch.offsets, batch.arguments, strict=False)
-        if self.order.look_up:
+        if self.stage_task.look_up:
             calls = self.call_cache.with_cached_calls(base, calls, self.call)
         return self.call_all(section, calls)
 
@@ -231,7 +231,7 @@ class MapRunner:
             first_key=items.facts(start, start + 1).listed_key(reads),
             items_key=items.facts(start, stop).listed_key(reads),
         )
-        self.link.send(Mapped(self.order.id, checkpoint))
+        self.link.send(Mapped(self.stage_task.id, checkpoint))
 
     def _take_tallies(self, checkpoint: Checkpoint) -> Tallies:
         """Return the totals of the calls that the checkpoint covers, without those that failed."""

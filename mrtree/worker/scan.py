@@ -29,6 +29,7 @@ from mrtree.sources import inputs, stamps
 from mrtree.sources.inputs import Input
 from mrtree.sources.items import LeafItems, ListedItems
 from mrtree.sources.stamps import PACKED, Stamp
+from mrtree.sources.urls import is_url
 from mrtree.store import addresses
 from mrtree.worker import context
 from mrtree.worker.messages import PageListed, Put
@@ -274,7 +275,7 @@ class _Prober:
                     for is_root in (False, True)
                 ]
                 if not any(self._run.link.committed(known)):
-                    wanted += (at for at in range(start + a, start + b) if stamps.is_local(self._stamp(at)))
+                    wanted += (at for at in range(start + a, start + b) if not is_url(self._names[at]))
         return wanted, kind
 
     # Reading inputs, unless the store has what that would show
@@ -296,7 +297,10 @@ class _Prober:
         }
         for some, data in zip(units.values(), stored, strict=True):
             for at, found in zip(some, pickle.loads(data) if data else (), strict=False):
-                self._examined[at] = Examined(*found)
+                cached_input = Examined(*found)
+                if not stamps.is_local(cached_input.stamp):  # a member may have moved within its archive
+                    cached_input = cached_input._replace(stamp=self._stamp(at))
+                self._examined[at] = cached_input
         cached = {at for some in units.values() for at in some}
         unread = [at for some in missing.values() for at in some] + [at for at in wanted if at not in cached]
         tasks = self._examine_tasks(sorted(at for at in unread if at not in self._examined), kind)
