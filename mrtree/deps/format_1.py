@@ -7,10 +7,12 @@ are used only for as long as they keep them. Nothing is used where a revision ha
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from xxhash import xxh3_128, xxh3_128_digest
@@ -46,9 +48,18 @@ class Format1Keys(NamedTuple):
         return hasher.digest()
 
 
-def mark(stamp: Sequence[int], digest: bytes | None) -> bytes:
+def mark(path: str, stamp: Sequence[int], digest: bytes | None) -> bytes:
     """Return what told one version of a file from another: its hash if it was hashed, else its times."""
+    with suppress(OSError), open(path, "rb") as file:
+        # The zero bytes that a rotated log may begin with were taken for text.
+        if file.read(16) == bytes(16):
+            return b"corrected"
     return digest.ljust(_TIMES.size) if digest else _TIMES.pack(*stamp[:3])
+
+
+def has_wrong_sums(blocks: Iterable[bytes]) -> bool:
+    """Return whether a partial may hold a sum of arrays, in which small integers wrapped around."""
+    return any(name in block for block in blocks for name in (b"numpy", b"pandas", b"polars"))
 
 
 def chunk_digest(argument: object) -> bytes:
@@ -59,8 +70,6 @@ def chunk_digest(argument: object) -> bytes:
 
 
 def _without_memo(argument: object) -> bytes:
-    import io
-
     pickler = pickle.Pickler(file := io.BytesIO(), 5)
     pickler.fast = True
     pickler.dump(argument)

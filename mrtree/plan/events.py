@@ -53,7 +53,7 @@ class RunStarted:
 
 
 @dataclass(frozen=True)
-class Listing:
+class ListingProgress:
     """The first stage's tree is not known yet, and mapping has begun. Sent on each tick until then."""
 
     inputs: int  # found so far
@@ -143,7 +143,7 @@ class RunEnded:
 
 Event = (
     RunStarted
-    | Listing
+    | ListingProgress
     | Listed
     | StageStarted
     | ShardChanged

@@ -70,7 +70,7 @@ class Progress:
             self._show_shard("mapping")
             self._view(events.Working(0, {}, {}))
         else:
-            self._view(events.Listing(record.inputs, record.inputs_done, record.inputs_reused))
+            self._view(events.ListingProgress(record.inputs, record.inputs_done, record.inputs_reused))
         self._save("mapping")
 
     def end(self, error: BaseException | None) -> None:

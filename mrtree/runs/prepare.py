@@ -16,7 +16,7 @@ from mrtree.errors import UsageError
 from mrtree.options import Options
 from mrtree.plan.stage import JobSpec, LoadedJob
 from mrtree.runs import delivery
-from mrtree.sources.listing import Listing
+from mrtree.sources.listing import InputListing
 from mrtree.sources.source import Page
 from mrtree.store.jobs import state_folder
 
@@ -29,7 +29,7 @@ class Prepared:
     options: Options
     folder: str  # of the store; its name is the job's id
     arguments: Sequence[str] = ()  # the INPUTs
-    listing: Listing | None = None
+    listing: InputListing | None = None
     manifest: bytes | None = None  # the address of a stored one
     pages: Sequence[Page] | None = None
     objects: Iterable[Any] | None = None  # a library call's
@@ -87,7 +87,7 @@ def prepare(loaded: LoadedJob, inputs: Sequence[str], options: Options, temporar
     )
 
 
-def with_inputs(job: Prepared, arguments: Sequence[str], listing: Listing | None) -> Prepared:
+def with_inputs(job: Prepared, arguments: Sequence[str], listing: InputListing | None) -> Prepared:
     """Return the job with these INPUTs. With no listing, they are its values just as they are."""
     pages = None if listing else [Page(list(arguments), "", None, {})]
     return replace(job, arguments=arguments, listing=listing, pages=pages)
@@ -101,11 +101,11 @@ def prepare_objects(
     return Prepared(loaded, options, os.fspath(folder), objects=objects, temporary=temporary)
 
 
-def listing_of(loaded: LoadedJob, arguments: Sequence[str], options: Options) -> Listing:
+def listing_of(loaded: LoadedJob, arguments: Sequence[str], options: Options) -> InputListing:
     state, output = os.fspath(state_folder(options.state_dir)), output_of(loaded, options)
     spool = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"mrtree-manifest-{os.urandom(8).hex()}")
     try:
-        listing = Listing(
+        listing = InputListing(
             arguments,
             replace(options, members=options.members or loaded.plan.members),
             values=formats.mode(loaded.plan.stages[0].each).values,

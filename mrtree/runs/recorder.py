@@ -254,7 +254,9 @@ class Recorder:
             )
         else:
             self._view(
-                events.Listing(record.inputs, record.inputs_done, record.inputs_reused, (*calls.values(),))
+                events.ListingProgress(
+                    record.inputs, record.inputs_done, record.inputs_reused, (*calls.values(),)
+                )
             )
 
     def _tell_counters(self) -> None:

@@ -359,8 +359,9 @@ class Runner:
             failed_inputs=failed_inputs,
         )
         self._recorder.stage_started(stage)
+        self.stages.append(stage)
         if index:
-            items = self.stages[-1].result_items(single=stage.mode.one_call)
+            items = self.stages[index - 1].result_items(single=stage.mode.one_call)
             stage.add_leaves(stored_leaves(items, about.leaf_size))
         elif self.scan is None:
             items = object_items(self._job.objects or (), self._database)
@@ -377,7 +378,6 @@ class Runner:
             self.scan.look_up_by_content(stage.keys, stage.results.reads)
         if index or self.scan is None:
             stage.scheduler.close()
-        self.stages.append(stage)
         return stage
 
     def _has_completed(self) -> bool:

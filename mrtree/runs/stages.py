@@ -158,8 +158,8 @@ def object_items(objects: Iterable[Any], database: Database) -> StoredItems:
     """Store a library call's objects as they come, each under its number, and return them as items."""
     rest, runs = iter(objects), list[tuple[str, Run]]()
     while some := list(islice(rest, _OBJECTS)):
-        first = len(runs) * _OBJECTS
-        writer = RunWriter(StoredBlocks(database), keyed=False)
+        first, are_large = len(runs) * _OBJECTS, not runs or runs[-1][1][0].size > 4096
+        writer = RunWriter(StoredBlocks(database), keyed=False, first_rows=1 if are_large else 16)
         try:
             writer.add(list(range(first, first + len(some))), some)
             runs.append((str(first), writer.finish()))

@@ -128,6 +128,7 @@ class ListedItems:
         a, b = start - self.first, stop - self.first
         marks = [
             format_1.mark(
+                self.location(self.first + at),
                 self.stamp(self.first + at),
                 self.versions[at * DIGEST : (at + 1) * DIGEST] if checksum or self.names[at] == "-" else None,
             )

@@ -36,7 +36,7 @@ class _Origin(NamedTuple):
     path: str  # with `~` expanded; for a manifest that is a pipe, the copy of it
 
 
-class Listing:
+class InputListing:
     """The inputs of one job. Making one checks the arguments, and `pages` does the listing.
 
     With `values`, the inputs are the arguments and the manifest's lines themselves. `never` holds the

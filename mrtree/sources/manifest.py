@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mrtree.options import Options
 from mrtree.sources.compression import STDIN
-from mrtree.sources.listing import Listing
+from mrtree.sources.listing import InputListing
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def list_inputs(arguments: Sequence[str], options: Options, *, each: str, never:
     roots: list[tuple[int, str]] = []
     with tempfile.TemporaryDirectory() as folder:
         spool = os.path.join(folder, "manifest")
-        listing = Listing(
+        listing = InputListing(
             arguments, options, values=each == "value", never=never, spool=spool, read_rows=rows
         )
         for page in listing.pages():

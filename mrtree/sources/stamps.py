@@ -23,7 +23,6 @@ from xxhash import xxh3_64_intdigest
 
 from mrtree.errors import CallError
 
-
 Stamp = tuple[int, int, int, int, int, int]
 PACKED = struct.Struct("<qqqQQQ")
 CHANGED = "changed during the run"

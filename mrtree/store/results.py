@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from mrtree.blocks.codec import PROTOCOL, BlockRef, Run
 from mrtree.blocks.keys import Rank
 from mrtree.deps import cache_key, keys
-from mrtree.deps.format_1 import Format1Keys
+from mrtree.deps.format_1 import Format1Keys, has_wrong_sums
 from mrtree.deps.keys import ItemFacts, ShardKeys
 from mrtree.deps.reads import LINE, NAME, ROOT, STAMP
 from mrtree.plan.positions import ITEM, items_touched
@@ -24,7 +24,7 @@ from mrtree.plan.tasks import Cause, Checkpoint, Partial, TaskFailure
 from mrtree.plan.tree import Shard
 from mrtree.sources.items import DIGEST, Items
 from mrtree.store import addresses
-from mrtree.store.database import Database
+from mrtree.store.database import Database, StoredBlocks
 
 _OFFSET_BYTES = 6  # the end of a checkpoint's address
 
@@ -139,7 +139,8 @@ class StoredResults:
         content = items.format_1_key(leaf.shard.start, leaf.shard.stop, old, self._rules.checksum)
         for age, version in enumerate(old.versions):
             key = self._keys[0]._replace(version=version).shard(1, leaf.is_root, content)
-            if found := self._usable(leaf, key):
+            found = self._usable(leaf, key)
+            if found and not has_wrong_sums(StoredBlocks(self._database).get(ref.id) for ref in found.run):
                 reads, kept = NAME | STAMP | ROOT * old.rooted, age > 0 and len(self._keys) > 1
                 listed = self._keys[kept].shard(1, leaf.is_root, self._facts(leaf).listed_key(reads))
                 return self._copied(leaf, found, listed, self._note_reads(reads, kept))

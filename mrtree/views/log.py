@@ -58,7 +58,7 @@ class PlainView:
                 return [f"{run.id}{which if len(run.stages) > 1 else ''}: {', '.join(parts)}"]
             case events.RunStarted():
                 self._next_line = _SHORTEST_PAUSE
-            case events.Listing() if elapsed >= self._next_line:
+            case events.ListingProgress() if elapsed >= self._next_line:
                 return [self._progress_line(elapsed, "", wording.listing(event))]
             case events.Working() if elapsed >= self._next_line and (stage := progress.stage):
                 parts = [wording.amount(stage), *wording.pace(stage, now)]
@@ -135,7 +135,7 @@ class JsonView:
                     reused=0 < event.done <= event.reused,
                     seconds=round(event.seconds, 3),
                 )
-            case events.Listing() if now >= self._next_progress:
+            case events.ListingProgress() if now >= self._next_progress:
                 self._next_progress = now + _JSON_PAUSE
                 counts = {"inputs": event.inputs, "done": event.done, "reused": event.reused}
                 emit(

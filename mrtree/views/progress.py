@@ -171,7 +171,7 @@ class Progress:
 
     began: float
     start: events.RunStarted | None = None
-    listing: events.Listing | None = None
+    listing: events.ListingProgress | None = None
     listed: events.Listed | None = None
     stages: dict[int, StageProgress] = field(default_factory=dict)
     recent: deque[events.Failure] = field(default_factory=lambda: deque(maxlen=_RECENT_FAILURES))
@@ -198,7 +198,7 @@ class Progress:
                 vars(self).update(
                     vars(Progress(now if self.start else self.began, event))
                 )  # --watch runs again
-            case events.Listing():
+            case events.ListingProgress():
                 self.listing = event
             case events.Listed():
                 self.listed = event

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from mrtree.plan.events import Failure, Listed, Listing, RunEnded
+from mrtree.plan.events import Failure, Listed, ListingProgress, RunEnded
 from mrtree.text import count, duration, printable, size
 from mrtree.views.progress import Progress, StageProgress
 
@@ -105,7 +105,7 @@ def status_command(progress: Progress, id: str) -> str:
     return printable(shlex.join(["mrtree", "status", id, *(["--state-dir", folder] if folder else [])]))
 
 
-def listing(event: Listing) -> list[str]:
+def listing(event: ListingProgress) -> list[str]:
     """Return how far a run is whose tree is not known yet."""
     numbers = {"done": event.done, "reused": event.reused}
     found = f"{count(event.inputs, 'input')} found"

@@ -238,9 +238,6 @@ def keep(key: bytes, value: bytes) -> None:
     run.link.send(Put(addresses.note(run.config.generation, key), value))
 
 
-recall, remember = look_up, keep
-
-
 def count(name: str, amount: int) -> int:
     """Add to one of this run's counters, and return its total. One that starts with _ is not shown."""
     total: int = this_run().link.ask(AddToCounter(name, amount)).value

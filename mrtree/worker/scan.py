@@ -35,7 +35,7 @@ from mrtree.worker import context
 from mrtree.worker.messages import PageListed, Put
 
 if TYPE_CHECKING:
-    from mrtree.sources.listing import Listing
+    from mrtree.sources.listing import InputListing
     from mrtree.sources.source import Page
 
 _FIRST_PAGE = 256  # names. Pages grow from there, so that mapping starts soon
@@ -56,7 +56,7 @@ class NamePage(NamedTuple):
 
 
 class ListResult(NamedTuple):
-    """What is known about a listing only at its end: see `sources.listing.Listing`."""
+    """What is known about a listing only at its end: see `sources.listing.InputListing`."""
 
     hidden: int = 0
     filtered: int = 0
@@ -139,7 +139,7 @@ def _roots_between(roots: Sequence[tuple[int, str]], start: int, stop: int) -> l
     return [(max(at - start, 0), root) for at, root in roots[first:last]]
 
 
-def list_inputs(task: tuple[Listing, Paging]) -> ListResult:
+def list_inputs(task: tuple[InputListing, Paging]) -> ListResult:
     """The List task: list all of a job's inputs, and report each page as soon as it is full."""
     listing, paging = task
     run = context.this_run()

@@ -85,9 +85,7 @@ def test_a_moved_or_copied_folder_keeps_its_work(mr):
     total = values(mr, "in")
     take_calls(mr)
     shutil.copytree(mr.folder / "in", mr.folder / "copy")
-    assert "Would map 0" in mr("run", "job.py", "copy", "--name=job", "--dry-run").stdout.replace(
-        "no input", "0"
-    )
+    assert "Nothing to map" in mr("run", "job.py", "copy", "--name=job", "--dry-run").stdout
     assert values(mr, "copy") == values(mr, mr.folder / "in") == total and take_calls(mr) == []
 
 

@@ -8,7 +8,7 @@ from mrtree.formats import manifests
 from mrtree.options import Options
 from mrtree.sources import inputs
 from mrtree.sources.file import file_of
-from mrtree.sources.listing import Listing
+from mrtree.sources.listing import InputListing
 from mrtree.sources.source import unpack
 from mrtree.sources.stamps import Stamps
 
@@ -47,7 +47,7 @@ def listed(tmp_path, monkeypatch, sources):
     monkeypatch.chdir(tmp_path)
 
     def list_files(*arguments, never=(), **options):
-        listing = Listing(
+        listing = InputListing(
             arguments,
             Options.parse(options),
             values=False,

@@ -8,7 +8,7 @@ import pytest
 from mrtree.errors import MrtreeError
 from mrtree.formats import manifests
 from mrtree.options import Options
-from mrtree.sources.listing import Listing
+from mrtree.sources.listing import InputListing
 
 ALL = ["d/a.txt", "d/b.md", "d/sub/c.txt", "d/z.txt"]
 
@@ -23,7 +23,7 @@ def folder(save, tmp_path, monkeypatch):
 def listing(*arguments, each="file", never=(), **options):
     """A finished listing, with its `names`, its `roots` as (first index, root), and its `page_sizes`."""
     how = {"values": each == "value", "never": [*map(os.path.abspath, never)], "spool": ".spool"}
-    made = Listing(arguments, Options.parse(options), read_rows=manifests.rows, **how)
+    made = InputListing(arguments, Options.parse(options), read_rows=manifests.rows, **how)
     made = pickle.loads(pickle.dumps(made))
     made.names, made.roots, made.page_sizes = [], [], []
     for page in made.pages():

@@ -86,7 +86,7 @@ def model_run():
         (0, events.RunStarted("extract-4f2a", ("extract",), 2)),
         (1, events.Failed(0, "/", failure)),
         (2, events.Counted({"tokens": 1500, "nanodollars": 4_200_000})),
-        (10, events.Listing(9000, 40, 30, ("b.txt",))),
+        (10, events.ListingProgress(9000, 40, 30, ("b.txt",))),
         (
             11,
             events.RunEnded(

@@ -23,7 +23,7 @@ from mrtree.plan.stage import Reading
 from mrtree.sources import inputs
 from mrtree.sources.compression import plain_suffix
 from mrtree.sources.file import File
-from mrtree.sources.listing import Listing
+from mrtree.sources.listing import InputListing
 from mrtree.sources.urls import is_url
 from mrtree.worker import context
 
@@ -106,7 +106,7 @@ class Dataset:
         if not self.path:
             yield from self.rows_of(None, "")
             return
-        listing = Listing(
+        listing = InputListing(
             [self.path],
             Options(allow_empty=True),
             values=False,
