@@ -20,13 +20,11 @@ from mrtree.blocks.sums import Sum
 from mrtree.blocks.tables import DICTS, Pairs
 from mrtree.blocks.words import WordCounts
 from mrtree.errors import CallError
-from mrtree.plan.limits import Request
 from mrtree.worker.arguments import ItemSlice
 from mrtree.worker.call_cache import SLOW, CachedCall
 from mrtree.worker.collect import MOST_SKIPPED, CallResult
 from mrtree.worker.link import BASE, CALLING, IDLE, OFFSET, PHASE, READING
 from mrtree.worker.map import MapRunner
-from mrtree.worker.messages import Release
 from mrtree.worker.pairs import CALLS, CHUNK, checked_columns
 
 _WARY_CALLS = 48  # after a slow line or record, so many more are expected to be slow
@@ -175,7 +173,7 @@ class SerialRunner(MapRunner):
         if base != self._base:
             self.catch_up()
             self._base = base
-        calls = self._paced(calls, rate) if (rate := self.stage.policy.rate) else iter(calls)
+        calls = self._paced(calls) if self.stage.policy.rate else iter(calls)
         slots[PHASE], slots[BASE], slots[OFFSET] = IDLE, base, item_slice.start - base
         while True:
             slots[PHASE], digest = CALLING, None
@@ -243,14 +241,12 @@ class SerialRunner(MapRunner):
     def _unless_cached(self, argument: Any) -> Any:
         return argument if type(argument) is CachedCall else self.function(argument)
 
-    def _paced(self, calls: Iterable[tuple[int, Any]], rate: float) -> Iterator[tuple[int, Any]]:
+    def _paced(self, calls: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
         """Yield each call when the job's rate allows it."""
         for offset, argument in calls:
             if type(argument) is not CachedCall:
                 self._slots[PHASE], self._slots[OFFSET] = IDLE, offset
-                ticket, grant = self.link.ask(Request("calls", None, (("calls", 1 / rate),)))
-                self.link.send(Release(ticket))
-                time.sleep(grant.wait)
+                self.wait_for_rate()
                 self._slots[PHASE] = CALLING
             yield offset, argument
 
