@@ -63,13 +63,19 @@ cdef class Buffer:
 
     cdef char* data
     cdef Py_ssize_t size, capacity
+    cdef bytes lender  # of `data`, if that is not the buffer's own
 
     def __cinit__(self):
         self.grow(56)
 
     def __dealloc__(self):
-        if self.data:
+        if self.data and self.capacity:
             free(self.data - PADDING)
+
+    cdef void borrow(self, bytes lender, const char* data, Py_ssize_t size) noexcept:
+        """Make a new buffer a view of part of some bytes. It must not be written to after this."""
+        free(self.data - PADDING)
+        self.lender, self.data, self.size, self.capacity = lender, <char*>data, size, 0
 
     cdef int grow(self, Py_ssize_t needed) except -1:
         cdef Py_ssize_t capacity = max(needed, 2 * self.capacity)

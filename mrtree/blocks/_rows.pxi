@@ -32,22 +32,24 @@ cdef Py_ssize_t read_starts(Reader* reader, Py_ssize_t count, Buffer starts) exc
     read_column(reader, count, &lengths)
     starts.size = 0
     cdef int64_t* to = <int64_t*>starts.extend(8 * (count + 1))
+    cdef int64_t total = 0, most = reader.end - reader.at
     to[0] = 0
     for index in range(count):
         length = number_at(lengths, index)
-        if not 0 <= length <= reader.end - reader.at - to[index]:
+        if not 0 <= length <= most - total:
             damaged()
-        to[index + 1] = to[index] + length
-    return to[count]
+        total += length
+        to[index + 1] = total
+    return total
 
 
-cdef Strings read_strings(Reader* reader):
+cdef Strings read_strings(Reader* reader, bytes block):
     cdef Strings strings = Strings()
     cdef uint32_t count = 0
     memcpy(&count, take(reader, 4), 4)
     strings.count = count
     cdef Py_ssize_t size = read_starts(reader, strings.count, strings.starts)
-    strings.text.write(take(reader, size), size)
+    strings.text.borrow(block, take(reader, size), size)
     return strings
 
 
@@ -186,7 +188,7 @@ def read_block(bytes data not None):
     rows.key_kind, rows.value_kind, rows.owner = head[1], head[2], data
     if head[0] != MARK or not STR <= rows.key_kind <= TUPLE or not TOTAL <= rows.value_kind <= FLOAT:
         damaged()
-    rows.keys = read_strings(&reader)
+    rows.keys = read_strings(&reader, data)
     rows.stop = items = rows.keys.count
     if rows.value_kind != TOTAL:
         items = read_starts(&reader, rows.stop, rows.list_starts)
@@ -195,7 +197,7 @@ def read_block(bytes data not None):
                 damaged()
     read_column(&reader, items, &rows.values)
     if is_coded(rows.value_kind):
-        rows.entries = read_strings(&reader)
+        rows.entries = read_strings(&reader, data)
         for index in range(items):
             if <uint64_t>number_at(rows.values, index) >= <uint64_t>rows.entries.count:
                 damaged()

@@ -13,8 +13,8 @@ from mrtree.blocks.folds import Broken, Fold, Listing
 
 BLOCK_BYTES = 256 << 10  # a merge holds one block of each of its runs
 LONGEST_LIST = 65_536  # a longer one is spilled, and later merges pass on only the ids of its blocks
+PICKLED_ROWS = 2048  # the most that a pickled block of a sorted run has
 
-_ROWS = 2048
 # No merge reads a job's result. In larger blocks, an object that many rows share is pickled less often.
 _FINAL_SCALE = 16
 _ITEM_ROWS = 128  # on average
@@ -77,7 +77,7 @@ class RunWriter:
             weights = [0, *accumulate([len(value) if type(value) is list else 1 for value in values])]
         start = 0
         while start < len(keys):
-            stop = min(max(bisect_right(weights, weights[start] + self._room) - 1, start + 1), start + _ROWS)
+            stop = min(max(bisect_right(weights, weights[start] + self._room) - 1, start + 1), start + PICKLED_ROWS)
             if stop == len(keys) and not everything and weights[stop] - weights[start] < self._room:
                 break
             size = self._write(keys[start:stop], values[start:stop])

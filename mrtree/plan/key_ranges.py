@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 from mrtree.blocks.codec import BlockRef, Run
 from mrtree.blocks.keys import Rank, rank
+from mrtree.blocks.writer import PICKLED_ROWS
 
 # A range takes well under a second, so that little is lost with it, and does not depend on -j, so that a
 # stored one is found again.
 _ROWS = 400_000
 _BYTES = 8 << 20
+_PACKED_SHARE = 0.35  # of the cost, for a packed block. It merges faster, and each range reads some again
 WIDEST = 80  # runs that are merged at once; each holds a block in memory
 
 
@@ -26,8 +28,12 @@ class KeyRange(NamedTuple):
     runs: tuple[Run, ...]  # only the blocks that can hold its keys
 
 
-def _cost(ref: BlockRef) -> float:
+def _size(ref: BlockRef) -> float:
     return max(ref.rows / _ROWS, ref.size / _BYTES)
+
+
+def _cost(ref: BlockRef) -> float:
+    return _size(ref) * (_PACKED_SHARE if ref.rows > PICKLED_ROWS else 1)
 
 
 def sorted_runs(blocks: Run) -> list[Run]:
@@ -39,9 +45,9 @@ def sorted_runs(blocks: Run) -> list[Run]:
 def key_ranges(runs: Sequence[Run]) -> list[KeyRange]:
     """Cut the merge of some runs into one range if it is small, or an even number of about equal cost."""
     refs = [ref for run in runs for ref in run]
-    total = sum(map(_cost, refs))
-    if total <= 0.25:
+    if sum(map(_size, refs)) <= 0.25:
         return [KeyRange(None, None, tuple(runs))]
+    total = sum(map(_cost, refs))
     share = total / (2 * ceil(total / 2))
     bounds: list[Rank] = []
     filled = 0.0
