@@ -242,13 +242,26 @@ def _call(
             if record.state != "complete" and not options.allow_incomplete:
                 message = summary.incomplete(record, failures, options, output)
                 so_far = None if finished.run is None else Result[Any, Any](finished, options.top)
-                raise Incomplete(message, record.id, failures, so_far)
+                first = next(failure.error for failure in failures if not failure.tolerated)
+                own = (data for line, data in engine.exceptions.items() if first.startswith(line))
+                raise Incomplete(message, record.id, failures, so_far) from unpickled(next(own, b""))
             if to:
                 finished.deliver(to)
             result: Result[Any, Any] = Result(finished, options.top)
     if failed := [failure for failure in failures if not failure.tolerated]:
         warn_incomplete(len(failed), failed[0])
     return result
+
+
+def unpickled(exception: bytes) -> BaseException | None:
+    """Return a call's own exception, or None if it did not survive pickling."""
+    import pickle
+
+    try:
+        found = pickle.loads(exception)
+    except Exception:
+        return None
+    return found if isinstance(found, BaseException) else None
 
 
 def warn(message: str) -> None:

@@ -50,7 +50,7 @@ def assigned(centres, points):
 def kmeans(pool, scale, by_mapreduce=False):
     import numpy as np
 
-    points = np.random.default_rng(1).normal(size=(int(200_000 * scale), 8))
+    points = np.random.default_rng(1).normal(size=(int(80_000 * scale), 8))
     parts, centres = np.array_split(points, 16), points[:10]
     for _ in range(20):
         if by_mapreduce and hasattr(pool, "mapreduce"):

@@ -52,6 +52,10 @@ def use_classes(classes: MutableMapping[ClassName, type]) -> None:
     _REGISTRY.by_name.set(classes)
 
 
+def copied_class(name: ClassName) -> type | None:
+    return _REGISTRY.by_name.get().get(name)
+
+
 def _adopt(name: ClassName, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
     classes = _REGISTRY.by_name.get()
     if (found := classes.get(name)) is None:

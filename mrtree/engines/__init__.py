@@ -27,6 +27,7 @@ class Engine(Protocol):
     """Runs the tasks of one run at a time, from `begin` to `end`. Any number of runs may follow in turn."""
 
     is_local: bool  # whether its workers see the store's folder, and so can append to its pack files
+    exceptions: dict[str, bytes]  # pickles of the first that a library run's calls raised, by their one line
 
     @property
     def size(self) -> int:

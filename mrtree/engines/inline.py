@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from mrtree.errors import MrtreeError, UsageError
+from mrtree.worker.errors import exception_sender
 from mrtree.worker.guard import Guard, current_guard
 from mrtree.worker.link import Cursor, Link
 from mrtree.worker.messages import Message, Reply, WorkerConfig
@@ -51,6 +52,7 @@ class InlineEngine:
             raise UsageError("--memory needs a worker to stop, so it cannot go with --engine inline")
         if (options.workers or 1) > 1:
             raise UsageError("--engine inline is one process, so -j cannot be more than 1")
+        self.exceptions: dict[str, bytes] = {}
         self._task: AnyTask | None = None
         self._state: WorkerState | None = None
         self._calls: CallRunner | None = None
@@ -70,6 +72,9 @@ class InlineEngine:
     def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
         self._reset()
         self._handle = self._early.extend
+        self.exceptions = {}
+        if plan.from_python:
+            self._guard.on_failure = exception_sender(lambda raised: self.exceptions.update([raised]))
         self._guard.folder = os.getcwd()
         self._state = self._context.run(WorkerState, plan, config, self._link, 1, scratch)
 
@@ -77,7 +82,7 @@ class InlineEngine:
         with self._handling:
             self._handle = lambda messages: None  # calls in other threads may still be ending
         state, self._state, self._task = self._state, None, None
-        self._link.ended = True
+        self._link.ended, self._guard.on_failure = True, None
         if state:
             self._context.run(state.close)
 

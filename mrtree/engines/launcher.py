@@ -26,8 +26,8 @@ _THREAD_LIMITS = (
     "POLARS_MAX_THREADS",
 )
 _PROGRAM = (
-    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
-    "from mrtree.worker.__main__ import main; main(int(sys.argv[1]))"
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]; "
+    "from mrtree.worker.__main__ import main; main(int(sys.argv[1]), sys.argv[2] == 'maps')"
 )
 
 
@@ -48,9 +48,13 @@ def _interpreter_flags() -> list[str]:
 
 
 class ForkServer:
-    """A running fork server. It kills its workers and exits when it is closed, or when this process dies."""
+    """A running fork server. It kills its workers and exits when it is closed, or when this process dies.
 
-    def __init__(self) -> None:
+    It imports the code for runs or, with `for_maps`, for a pool's maps. A worker imports the rest later.
+    """
+
+    def __init__(self, for_maps: bool = False) -> None:
+        self._use = "maps" if for_maps else "runs"
         fill_standard_descriptors()
         self._owner = os.getpid()
         self._pid: int | None = None
@@ -65,7 +69,7 @@ class ForkServer:
         with theirs, their_stderr:
             self._pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, *_interpreter_flags(), "-c", _PROGRAM, str(self._owner), *path],
+                [sys.executable, *_interpreter_flags(), "-c", _PROGRAM, str(self._owner), self._use, *path],
                 environment,
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),

@@ -37,7 +37,7 @@ class LocalEngine(WorkerGroup[WorkerProcess]):
         if self._first_message.in_pool:
             self._replace_stale([path for path, _ in config.sources.values()])
         self._stop([number for number, it in self._workers.items() if it.slot > self.size])
-        self._run = config, scratch
+        self._run, self.exceptions = (config, scratch), {}
 
     def end(self) -> None:
         if not self._run:

@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from mrtree.errors import MrtreeError
 from mrtree.worker import messages
+from mrtree.worker.errors import Raised
 from mrtree.worker.messages import FunctionTask, Message, StageTask, Task
 from mrtree.worker.wire import CallTask, Forget
 
@@ -78,6 +79,7 @@ class WorkerGroup(ABC, Generic[W]):
 
     def __init__(self, most_tasks: int | None) -> None:
         self._most_tasks = most_tasks  # that a worker does before it is replaced
+        self.exceptions: dict[str, bytes] = {}
         self._numbers = count()
         self._workers: dict[int, W] = {}
         self._slots: dict[int, int] = {}
@@ -157,7 +159,9 @@ class WorkerGroup(ABC, Generic[W]):
             if task in worker.tasks:
                 worker.cancel()
 
-    def _deliver(self, handle: Handler, received: Sequence[tuple[int, Message | StartFailed]]) -> None:
+    def _deliver(
+        self, handle: Handler, received: Sequence[tuple[int, Message | StartFailed | Raised]]
+    ) -> None:
         """Pass messages on. A slot whose workers keep dying as they start ends the run."""
         passed: list[tuple[int, Message]] = []
         for number, message in received:
@@ -167,6 +171,9 @@ class WorkerGroup(ABC, Generic[W]):
                 worker = self._workers.get(number)
                 if worker and not worker.tasks and worker.tasks_done >= (self._most_tasks or math.inf):
                     self._workers.pop(number).retire()
+            if isinstance(message, Raised):
+                self.exceptions.setdefault(*message)
+                continue
             if not isinstance(message, StartFailed):
                 passed.append((number, message))
                 continue

@@ -21,7 +21,7 @@ from mrtree.engines.placement import AnyTask, StartFailed, WorkerHandle
 from mrtree.errors import UsageError
 from mrtree.plan.tasks import Cause, Death, Map
 from mrtree.worker import link, messages
-from mrtree.worker.errors import ended_with, timed_out, users_stack
+from mrtree.worker.errors import Raised, ended_with, timed_out, users_stack
 from mrtree.worker.messages import Message, StageTask, WorkerConfig
 from mrtree.worker.wire import CLOCK, STATUS, Begin, CallTask, End, Start, Stop, SupervisorEnd
 
@@ -32,7 +32,7 @@ _EXIT_WAIT, _INTERRUPTED_EXIT_WAIT = 30.0, 0.5  # seconds that an idle worker ha
 _FILE_CLOCK_TICK = 0.01  # seconds that a file's time may lag behind the clock
 _SOCKET_BUFFER = 4 << 20
 
-Report = Message | StartFailed
+Report = Message | StartFailed | Raised
 
 
 class Bell:

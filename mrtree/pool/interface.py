@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import tempfile
 import threading
 import time
 import weakref
@@ -108,7 +107,7 @@ class Pool:
     ) -> Dispatcher:
         # The fork server's imports take as long as ours, so it starts first.
         is_local = self._options.get("engine") in (None, "local") and self._options.get("client") is None
-        server = resources.enter_context(closing(engines.ForkServer())) if is_local else None
+        server = resources.enter_context(closing(engines.ForkServer(for_maps=True))) if is_local else None
 
         from mrtree.pool.dispatcher import Dispatcher
         from mrtree.worker.initializer import Initializer
@@ -356,6 +355,8 @@ def _end(owner: int, dispatcher: Dispatcher, resources: ExitStack) -> None:
 
 
 def _share(make: Callable[[], Any], files: ExitStack) -> str:
+    import tempfile
+
     from mrtree.worker import shared_data
     from mrtree.worker.errors import explain
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from mrtree.plan import events
 from mrtree.plan.events import Failure, JobState, ShardState, View
 from mrtree.plan.tree import Shard
+from mrtree.pool.failures import tolerates
 from mrtree.store import records
 from mrtree.store.records import JobRecord, ShardRecord
 from mrtree.text import Tolerance
@@ -20,11 +21,6 @@ if TYPE_CHECKING:
     from mrtree.store.database import Database
 
 _MOST_FAILURES = 1000  # that are shown and stored
-
-
-def tolerates(tolerance: Tolerance, failed: int, items: int) -> bool:
-    """Whether a map with so many failed items is complete. One with no result at all is not."""
-    return failed <= tolerance.allowed(items) and not 1 < failed == items
 
 
 class Progress:

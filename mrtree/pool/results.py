@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from queue import Empty
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from mrtree import api
 from mrtree.errors import Incomplete
 from mrtree.pool.mapping import Batch, Ending, Mapping, Reader
-from mrtree.pool.progress import tolerates
+from mrtree.pool.failures import tolerates
 from mrtree.text import count, printable
 
 if TYPE_CHECKING:
@@ -88,9 +87,7 @@ class Receiver:
         if self._options.allow_incomplete:
             api.warn_incomplete(self._failed, failures[0])
             return
-        cause = None
-        with suppress(Exception):
-            cause = pickle.loads(self._first[1])
+        cause = api.unpickled(self._first[1])
         raise Incomplete(self._describe(failures), self._options.name or "map", failures, result) from cause
 
     def _describe(self, failures: list[Failure]) -> str:

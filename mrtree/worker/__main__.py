@@ -24,12 +24,12 @@ _OWNER_CHECK = 500  # milliseconds. A child that the owner forked can keep its s
 _MOST_DESCRIPTORS = 8
 
 
-def main(owner: int) -> None:
+def main(owner: int, for_maps: bool) -> None:
     for fd in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
             if fd > 2 and os.get_inheritable(fd):
                 os.close(fd)
-    preload.import_loader()
+    preload.import_worker_code(for_maps)
     server = _Server()
     gc.freeze()  # so that no collection in a worker copies these pages
     with suppress(ConnectionError):

@@ -20,7 +20,7 @@ from mrtree.errors import MrtreeError
 from mrtree.plan.stage import is_async
 from mrtree.plan.tasks import Cause
 from mrtree.worker import shared_data
-from mrtree.worker.errors import blame, explain, timed_out
+from mrtree.worker.errors import blame, explain, pickled, timed_out
 from mrtree.worker.guard import Guard, flush_streams
 from mrtree.worker.link import BASE, CALLING, IDLE, NO_TASK, OFFSET, PHASE, SETTING_UP, TASK, Link
 from mrtree.worker.messages import Dispatched, Done, Printed
@@ -213,7 +213,7 @@ class CallRunner:
                 pickles.append(bytes(self._pack(value, in_band=True).body))
             except Exception as error:
                 text = f"the result cannot be pickled: {explain(error).error}"
-                failed[index], values[index] = FailedCall(Cause(text, sort="pickle"), _pickled(error)), None
+                failed[index], values[index] = FailedCall(Cause(text, sort="pickle"), pickled(error)), None
                 pickles.append(None)
         return Returned(len(values), self._pack(pickles if function.apart else values), failed)
 
@@ -233,11 +233,4 @@ async def _awaited(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _failure(error: BaseException, detailed: bool = True) -> FailedCall:
-    return FailedCall(blame(error, detailed), _pickled(error))
-
-
-def _pickled(error: BaseException) -> bytes:
-    try:
-        return bytes(portable.dumps_data(error, in_band=True)[0])
-    except Exception:
-        return b""
+    return FailedCall(blame(error, detailed), pickled(error))

@@ -7,8 +7,9 @@ import os
 import re
 import signal
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from mrtree.blocks.folds import Broken
 from mrtree.deps.modules import is_local, is_own
@@ -18,6 +19,7 @@ from mrtree.text import shorten
 from mrtree.worker.guard import current_guard
 
 _LONGEST_ERROR, _LONGEST_DETAIL = 500, 8000
+_MOST_EXCEPTIONS = 20
 
 
 def blame(error: BaseException, detailed: bool = True) -> Cause:
@@ -29,7 +31,39 @@ def blame(error: BaseException, detailed: bool = True) -> Cause:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
         raise MrtreeError(f"the disk is full: {error.strerror}{where}") from None
-    return explain(error, detailed)
+    cause = explain(error, detailed)
+    if guard and guard.on_failure:
+        guard.on_failure(cause.error, error)
+    return cause
+
+
+class Raised(NamedTuple):
+    """Carries a failed call's own exception to a library's caller. It is never stored."""
+
+    error: str  # the failure's one line
+    exception: bytes
+
+
+def exception_sender(send: Callable[[Raised], None]) -> Callable[[str, BaseException], None]:
+    """Return a function that sends the first few distinct exceptions that it is given."""
+    sent: set[str] = set()
+
+    def send_first(line: str, error: BaseException) -> None:
+        if line not in sent and len(sent) < _MOST_EXCEPTIONS:
+            sent.add(line)
+            send(Raised(line, pickled(error)))
+
+    return send_first
+
+
+def pickled(error: BaseException) -> bytes:
+    """Return an exception's pickle, or b"" if it has none."""
+    from mrtree.blocks import portable
+
+    try:
+        return portable.dumps_data(error, in_band=True)[0]
+    except Exception:
+        return b""
 
 
 def broken(error: BaseException) -> Broken:

@@ -59,6 +59,8 @@ class Guard:
         self.inline = True  # whether calls run in the caller's own process
         self.folder: str | None = None  # where every call starts
         self.keeps_folder: Callable[[], bool] = lambda: False  # whether a change of folder now is to last
+        self.on_failure: Callable[[str, BaseException], None] | None = None  # told of each, with its line
+        self._encoding = getattr(sys.stdout, "encoding", None)
         self._pid = os.getpid()
         self._outputs: dict[int, int] = {}  # what descriptors 1 and 2 are copies of
         self._deadlines: dict[object, int] = {}
@@ -95,7 +97,7 @@ class Guard:
 
     def _open_stream(self, name: str, fd: int) -> None:
         buffer = _LastingBuffer(io.FileIO(fd, "w", closefd=False))
-        stream = _LastingText(buffer, io.text_encoding(None), "backslashreplace", line_buffering=True)
+        stream = _LastingText(buffer, self._encoding, "backslashreplace", line_buffering=True)
         vars(stream)["mode"] = "w"
         vars(sys).update({name: stream, f"__{name}__": stream})
 

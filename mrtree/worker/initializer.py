@@ -133,6 +133,13 @@ def _is_copy(value: Any, copies: _Copies) -> bool:
     return isinstance(value, FunctionType) and value in copies.functions.values()
 
 
+def _script_class(name: str) -> type:
+    """Find a class of the caller's script in the worker's `__main__`, so that calls can use `pickle`."""
+    if found := portable.copied_class(("__main__", name)):
+        return found
+    raise AttributeError(f"{name!r} of the caller's script was not copied to this worker")
+
+
 def run(start: Start, guard: Guard) -> None:
     """Prepare a new worker of a pool, and call the initializer in it. Its change of folder lasts."""
     sys.path[:] = start.path
@@ -142,6 +149,7 @@ def run(start: Start, guard: Guard) -> None:
         multiprocessing.current_process().authkey = start.authkey
     classes: dict[portable.ClassName, type] = {}
     portable.use_classes(classes)
+    vars(sys.modules["__main__"])["__getattr__"] = _script_class
     copies = _Copies({}, {})
     if start.initializer:
         guard.keeps_folder = lambda: True

@@ -16,9 +16,11 @@ from mrtree.plan.stage import JobSpec
 _MODEL_JOBS = MappingProxyType({"summarize": "mrtree.llm.summary", "extract": "mrtree.llm.extraction"})
 
 
-def import_loader() -> None:
-    """Import the usual loader of jobs. The fork server does this once for all its workers."""
-    import_module(JobSpec.loader.partition(":")[0])
+def import_worker_code(for_maps: bool) -> None:
+    """Import what workers need for a pool's maps, or for runs. The fork server does this once for all."""
+    of_runs = "mrtree.worker.state", "mrtree.store.database", JobSpec.loader.partition(":")[0]
+    for name in ("mrtree.worker.calls", "mrtree.worker.initializer") if for_maps else of_runs:
+        import_module(name)
 
 
 def import_early(job: str) -> None:

@@ -26,20 +26,19 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from mrtree import formats
 from mrtree.deps.modules import Importer, is_local
 from mrtree.errors import MrtreeError
-from mrtree.store.database import Database
+from mrtree.worker.errors import exception_sender
 from mrtree.worker.guard import Guard, current_guard, flush_streams
 from mrtree.worker.link import CURSOR_BYTES, DEADLINE, PHASE, SETTING_UP, Cursor, Link, take_prints
 from mrtree.worker.messages import Fatal, FunctionTask, Ready, StageTask
 from mrtree.worker.preload import import_early
-from mrtree.worker.state import WorkerState
 from mrtree.worker.wire import CLOCK, Begin, End, Forget, Start, Stop, WorkerEnd
 
 if TYPE_CHECKING:
     from mrtree.plan.stage import ModuleSources
     from mrtree.worker.calls import CallRunner
+    from mrtree.worker.state import WorkerState
 
 
 def main(lifeline: int, connection: int, cursor: int, prints: int, stack: int, *outputs: int) -> NoReturn:
@@ -187,6 +186,10 @@ class _Worker:
         self._send(Ready())
 
     def _begin(self, begin: Begin) -> None:
+        from mrtree import formats
+        from mrtree.store.database import Database
+        from mrtree.worker.state import WorkerState
+
         config, guard, run = begin.config, self._guard, self._run
         guard.write_to(self._prints, self._prints)
         run.callback(guard.write_to, *self._outputs)
@@ -213,6 +216,9 @@ class _Worker:
         if not formats.mode(plan.stages[0].each).reads_files:
             guard.keeps_folder = lambda: self._cursor.slots[PHASE] == SETTING_UP
             run.callback(setattr, guard, "keeps_folder", lambda: False)
+        if plan.from_python:
+            guard.on_failure = exception_sender(self._send)
+            run.callback(setattr, guard, "on_failure", None)
         self._state = WorkerState(plan, config, self._link, begin.slot, begin.scratch)
         self._link.take_prints()  # those of the job file's import, which belong to no shard
         self._send(Ready())

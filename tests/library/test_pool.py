@@ -100,7 +100,7 @@ def test_mapreduce_reports_failures_as_map_does(pool):
     arguments = "1x3", lambda text: {"sum": int(text)}, reducers.sum
     with pytest.raises(mrtree.Incomplete) as raised:
         pool.mapreduce(*arguments)
-    assert raised.value.result == {"sum": 4}
+    assert raised.value.result == {"sum": 4} and type(raised.value.__cause__) is ValueError
     with pytest.warns(RuntimeWarning, match="1 call failed"):
         assert pool.mapreduce(*arguments, allow_incomplete=True) == {"sum": 4}
 
@@ -250,7 +250,7 @@ def test_mistakes_are_refused_by_name(pool, call, error, message):
 
 def test_a_call_sees_current_globals_and_what_the_initializer_set(mr):
     text = """
-        import atexit, multiprocessing
+        import atexit, multiprocessing, pickle
         from mrtree import Pool, reducers
 
         model, cache, scale = None, {}, 1
@@ -268,6 +268,7 @@ def test_a_call_sees_current_globals_and_what_the_initializer_set(mr):
 
         def work(point):
             log.write("x")
+            point = pickle.loads(pickle.dumps(point))
             return model, cache, scale, point.size(), isinstance(point, Point), work.tag
 
         seen = multiprocessing.get_context("fork").Manager().list()

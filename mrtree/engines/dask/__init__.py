@@ -90,6 +90,7 @@ class DaskEngine(WorkerGroup[RemoteWorker]):
 
     def begin(self, config: WorkerConfig, plan: Plan, scratch: str) -> None:
         self.end()
+        self.exceptions = {}
         self._most = min(filter(None, (self._most, plan.max_workers)), default=None)
         self._start_agents(config, config.required_paths, scratch)
 
