@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from mrtree import api
 from mrtree.errors import Incomplete
-from mrtree.pool.mapping import Batch, Ending, Mapping, Reader
 from mrtree.pool.failures import tolerates
+from mrtree.pool.mapping import Batch, Ending, Mapping, Reader
 from mrtree.text import count, printable
 
 if TYPE_CHECKING:

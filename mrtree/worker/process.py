@@ -216,7 +216,7 @@ class _Worker:
         if not formats.mode(plan.stages[0].each).reads_files:
             guard.keeps_folder = lambda: self._cursor.slots[PHASE] == SETTING_UP
             run.callback(setattr, guard, "keeps_folder", lambda: False)
-        if plan.from_python:
+        if config.spec.modules:  # the job came as a pickle, from a caller that can catch an exception
             guard.on_failure = exception_sender(self._send)
             run.callback(setattr, guard, "on_failure", None)
         self._state = WorkerState(plan, config, self._link, begin.slot, begin.scratch)
