@@ -67,7 +67,7 @@ def resume(id: str, arguments: Mapping[str, Any]) -> int:
 
 def check(job: str, inputs: Sequence[str], arguments: Mapping[str, Any]) -> int:
     from mrtree.inspection.check import check
-    from mrtree.loader import spec_for
+    from mrtree.jobs.lookup import spec_for
     from mrtree.views.check import check_lines
     from mrtree.views.lines import print_lines
 
@@ -133,7 +133,7 @@ def _job(
     words: list[str], commands: dict[str, str], settings: dict[str, str], options: Options
 ) -> tuple[JobSpec, list[str]]:
     """Return the job's spec and its inputs."""
-    from mrtree.loader import spec_for
+    from mrtree.jobs.lookup import spec_for
     from mrtree.plan.stage import JobSpec
 
     is_sweep = any(word in _SWEEP for word in words)

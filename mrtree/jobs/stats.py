@@ -35,13 +35,13 @@ def job(options: Options, by: str, of: str, decimal: str | None = None) -> Plan:
     if decimal not in (None, ".", ","):
         raise UsageError(f"decimal must be . or , and not {decimal!r}")
     groups = tuple(name.strip() for name in by.split(","))
-    stats = Stats(groups, of.strip(), decimal)
+    stats = ColumnStats(groups, of.strip(), decimal)
     plan = compile_job(Job(stats.measure, reducers.stats, each="record", key_names=groups), options)
     stage = replace(plan.stages[0], bulk=stats.measure_batch if _KERNEL and not options.each else None)
     return replace(plan, stages=(stage,), review=similar_groups)
 
 
-class Stats:
+class ColumnStats:
     """Maps records to (group, number) pairs one by one or, in the kernel, folds a whole batch."""
 
     def __init__(self, by: Sequence[str], of: str, decimal: str | None) -> None:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from mrtree import jobs
 from mrtree.deps import FileDependency, Revision, Value, Variable, modules
 from mrtree.errors import MrtreeError, UsageError
 from mrtree.job import Job, compile_job
@@ -32,32 +30,15 @@ _MODEL_OPTIONS = (
 )
 
 
-def spec_for(job: str, settings: Mapping[str, str]) -> JobSpec:
-    """`job` is as on the command line: job.py, job.py:name, pipeline.yaml, or a built-in job."""
-    if job in jobs.NAMES and not os.path.isfile(job):
-        return JobSpec("builtin", job, settings)
-    path, _ = _path_and_name(job)
-    if not os.path.isfile(path):
-        what = "is a folder" if os.path.isdir(path) else "does not exist"
-        raise MrtreeError(
-            f"the job file {path} {what}. JOB comes first, and is a .py or .yaml file, "
-            f"or one of {', '.join(jobs.NAMES)}"
-        )
-    if not path.lower().endswith((".yaml", ".yml")):
-        return JobSpec("file", os.path.abspath(job), settings)
-    if settings:
-        raise UsageError("--set is for a job's parameters; a pipeline has none")
-    return JobSpec("pipeline", os.path.abspath(job))
-
-
-def _path_and_name(target: str) -> tuple[str, str]:
+def path_and_name(target: str) -> tuple[str, str]:
+    """Split job.py:name into the file and the job's name in it, which is `job` if none is given."""
     path, _, name = target.rpartition(":")
     return (path, name) if path and name.isidentifier() and not os.path.isfile(target) else (target, "job")
 
 
 def job_name(spec: JobSpec) -> str:
     if spec.kind in ("file", "pipeline"):
-        path, name = _path_and_name(spec.target)
+        path, name = path_and_name(spec.target)
         return os.path.splitext(os.path.basename(path))[0] if name == "job" else name
     return spec.target or spec.kind
 
@@ -83,7 +64,7 @@ def load(spec: JobSpec, options: Options, sources: ModuleSources | None = None) 
         raise
     except (Exception, SystemExit) as error:
         cause = explain(error)
-        what = _path_and_name(spec.target)[0] or "the job"
+        what = path_and_name(spec.target)[0] or "the job"
         raise MrtreeError(f"cannot load {what}: {cause.error}\n{cause.detail}".rstrip()) from None
     for name in () if plan.uses_model else _MODEL_OPTIONS:
         if getattr(options, name) not in (None, ()):
@@ -123,7 +104,7 @@ def _described(plan: Plan, spec: JobSpec, sources: ModuleSources) -> Plan:
         case "shell":
             required.append(".")
     if spec.kind in ("file", "pipeline"):
-        folder = os.path.dirname(_path_and_name(spec.target)[0])
+        folder = os.path.dirname(path_and_name(spec.target)[0])
     first, parameters = plan.stages[0], {} if spec.kind == "shell" else spec.settings
     encoding, delimiter, *layout = vars(first.reading).values()
     dependencies: list[Dependency] = [
@@ -147,7 +128,7 @@ def _described(plan: Plan, spec: JobSpec, sources: ModuleSources) -> Plan:
 def make_importable(spec: JobSpec, sources: ModuleSources) -> None:
     """Let the job file be imported, as it must be to read values of a class that it defines."""
     if spec.kind == "file":
-        path = _path_and_name(spec.target)[0]
+        path = path_and_name(spec.target)[0]
         if JOB_MODULE not in sources:
             with open(path, "rb") as file:
                 sources[JOB_MODULE] = path, file.read()
@@ -181,7 +162,7 @@ def _build(spec: JobSpec, options: Options, sources: ModuleSources) -> Plan:
 
 
 def _from_file(spec: JobSpec, sources: ModuleSources) -> Any:
-    path, name = _path_and_name(spec.target)
+    path, name = path_and_name(spec.target)
     make_importable(spec, sources)
     sys.modules.pop(JOB_MODULE, None)
     names = vars(import_module(JOB_MODULE))

@@ -12,7 +12,7 @@ from mrtree.blocks.kernel import compiled
 from mrtree.errors import CallError
 from mrtree.formats import Batch, Cells
 from mrtree.jobs import numerals
-from mrtree.jobs.stats import Stats, similar_groups
+from mrtree.jobs.stats import ColumnStats, similar_groups
 from mrtree.sources.items import ListedItems
 from mrtree.worker import context
 
@@ -63,7 +63,7 @@ def cells_of(rows, names):
     st.sampled_from(",;\t"),
 )
 def test_the_kernel_folds_cells_as_the_mapper_does_or_stands_aside(rows, by, decimal, delimiter):
-    quick, slow = both_ways(Stats(by, "v", decimal), *cells_of(rows, ("k", "v", "j")), delimiter)
+    quick, slow = both_ways(ColumnStats(by, "v", decimal), *cells_of(rows, ("k", "v", "j")), delimiter)
     assert quick in (None, slow)
 
 
@@ -71,7 +71,7 @@ def test_the_kernel_folds_cells_as_the_mapper_does_or_stands_aside(rows, by, dec
 @pytest.mark.kernel
 def test_the_kernel_takes_an_ordinary_table_of_many_groups():
     rows = [(f"key {n % 5000}", "NA" if n % 97 == 0 else f"{n / 7 - 900:.{n % 5}f}") for n in range(20_000)]
-    quick, slow = both_ways(Stats(["k"], "v", None), *cells_of(rows, ("k", "v")))
+    quick, slow = both_ways(ColumnStats(["k"], "v", None), *cells_of(rows, ("k", "v")))
     assert quick == slow and len(quick[0]) == 5000
 
 
@@ -95,7 +95,7 @@ def test_the_kernel_folds_arrow_columns_as_the_mapper_does(data, whole, skipped,
     ]
     columns[0] = columns[0].dictionary_encode() if encoded else columns[0]
     table = pa.record_batch(columns, ["k", "n", "v"]).slice(min(skipped, len(rows) - 1))
-    quick, slow = both_ways(Stats(["k", "n"], "v", None), table, table.to_pylist())
+    quick, slow = both_ways(ColumnStats(["k", "n"], "v", None), table, table.to_pylist())
     is_ordinary = all(it is None or it == 0 or 1e-3 < abs(it) < 1e9 for it in cells) and not {"", " a"} & {
         *keys
     }
