@@ -13,7 +13,7 @@ from mrtree.text import count, duration, printable
 from mrtree.views import wording
 from mrtree.views.lines import SPINNER, Line, Span, Style, bar, crop, joined, pad, tail, width_of
 from mrtree.views.outline import CollapsedShards, Row, outline
-from mrtree.views.progress import Progress, ShardProgress, StageProgress
+from mrtree.views.progress import RunProgress, ShardProgress, StageProgress
 
 _WIDEST, _TALLEST = 120, 40  # a larger frame is harder to read, and slower to draw
 _CALLS_SHOWN = 8
@@ -34,7 +34,7 @@ JOB_STYLES: dict[JobState, Style] = {
 }
 
 
-def live_frame(progress: Progress, now: float, width: int, height: int, least: int = 0) -> list[Line]:
+def live_frame(progress: RunProgress, now: float, width: int, height: int, least: int = 0) -> list[Line]:
     """Return at most `height` lines of `width` cells, padded to `least` so that the bottom keeps still."""
     width, height = min(width, _WIDEST), min(height, _TALLEST)
     spinner = SPINNER[int((now - progress.began) * 5) % len(SPINNER)]
@@ -54,7 +54,7 @@ def live_frame(progress: Progress, now: float, width: int, height: int, least: i
     return [crop(line, width) for line in (head + gap + foot)[:height]]
 
 
-def final_frame(progress: Progress, end: RunEnded, width: int) -> list[Line]:
+def final_frame(progress: RunProgress, end: RunEnded, width: int) -> list[Line]:
     """Return what stays on the screen after a run: a line for each stage, and the summary, which may wrap."""
     lines = stage_lines(list(progress.stages.values()), width)
     summary = wording.summary(end, progress.listed)
@@ -112,7 +112,7 @@ def _bar_width(width: int) -> int:
     return width // 4 - 3 if width >= 59 else 0
 
 
-def _title(progress: Progress, now: float, width: int, spinner: str) -> Line:
+def _title(progress: RunProgress, now: float, width: int, spinner: str) -> Line:
     run, elapsed = progress.start, wording.clock(now - progress.began)
     if not run:
         return []
@@ -134,7 +134,7 @@ def _title(progress: Progress, now: float, width: int, spinner: str) -> Line:
     return [*pad(left, room), *right] if room >= len(run.id) else left
 
 
-def _before_the_tree(progress: Progress, width: int, spinner: str) -> list[Line]:
+def _before_the_tree(progress: RunProgress, width: int, spinner: str) -> list[Line]:
     """Return the lines for a run that is still listing or splitting its inputs, and may be mapping some."""
     listing, listed = progress.listing, progress.listed
     doing = f"scanning {count(listed.inputs, 'input')}…" if listed else "listing…"
@@ -147,7 +147,7 @@ def _before_the_tree(progress: Progress, width: int, spinner: str) -> list[Line]
     return lines
 
 
-def _counters(progress: Progress) -> list[Line]:
+def _counters(progress: RunProgress) -> list[Line]:
     counters = wording.spent(progress)
     return [joined([(text, "")] for text in counters)] if counters else []
 
@@ -157,7 +157,7 @@ def _gauge(stage: StageProgress, width: int) -> Line:
     return [*bar(share, max(width - 5, 0), "cyan"), (f"{wording.percent(stage):>4}%", "bold")]
 
 
-def _numbers(progress: Progress, stage: StageProgress, now: float, width: int) -> Line:
+def _numbers(progress: RunProgress, stage: StageProgress, now: float, width: int) -> Line:
     parts: list[Span] = [(wording.amount(stage), ""), *((text, "") for text in wording.pace(stage, now))]
     if progress.failures:
         parts.append((f"{progress.failures:,} failed", "red"))
@@ -184,7 +184,7 @@ def _levels(stage: StageProgress, width: int) -> Line:
     return line(spare if spare >= 4 else 0)
 
 
-def _failures(progress: Progress, width: int, room: int) -> list[Line]:
+def _failures(progress: RunProgress, width: int, room: int) -> list[Line]:
     """Return a blank line and the latest failures that fit."""
     shown = list(progress.recent)[-room:] if room > 0 else []
     return [[], *failure_lines(shown, width)] if shown else []

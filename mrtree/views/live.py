@@ -19,7 +19,7 @@ from mrtree.plan import events
 from mrtree.text import printable_lines
 from mrtree.views.frame import final_frame, live_frame
 from mrtree.views.lines import Line, Style, encoded, plain, width_of
-from mrtree.views.progress import Progress
+from mrtree.views.progress import RunProgress
 from mrtree.views.streams import write
 
 _PAUSE = 0.15  # seconds between frames: a little under the run's tick, so that every tick draws
@@ -44,7 +44,7 @@ class LiveView:
 
     def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
         self._stream, self._clock = stream, clock
-        self._progress = Progress(clock())
+        self._progress = RunProgress(clock())
         self._shown: Sequence[Line] = ()
         self._next_frame = 0.0
 

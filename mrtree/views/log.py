@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from mrtree import text
 from mrtree.plan import events
 from mrtree.views import wording
-from mrtree.views.progress import ENDED, Progress
+from mrtree.views.progress import ENDED, RunProgress
 from mrtree.views.streams import write
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 10, 600  # seconds between plain lines; the pause doubles each time
@@ -33,7 +33,7 @@ class PlainView:
 
     def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
         self._stream, self._clock = stream, clock
-        self._progress = Progress(clock())
+        self._progress = RunProgress(clock())
         self._next_line: float = _SHORTEST_PAUSE
 
     def __call__(self, event: events.Event, /) -> None:
@@ -111,7 +111,7 @@ class JsonView:
 
     def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
         self._stream, self._clock = stream, clock
-        self._progress = Progress(clock())
+        self._progress = RunProgress(clock())
         self._next_progress = self._progress.began + _JSON_PAUSE
 
     def __call__(self, event: events.Event, /) -> None:

@@ -166,7 +166,7 @@ class StageProgress:
 
 
 @dataclass
-class Progress:
+class RunProgress:
     """How far a whole run is."""
 
     began: float
@@ -196,7 +196,7 @@ class Progress:
                 self.failures += 1
             case events.RunStarted():
                 vars(self).update(
-                    vars(Progress(now if self.start else self.began, event))
+                    vars(RunProgress(now if self.start else self.began, event))
                 )  # --watch runs again
             case events.ListingProgress():
                 self.listing = event

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from mrtree.plan.events import Failure, Listed, ListingProgress, RunEnded
 from mrtree.text import count, duration, printable, size
-from mrtree.views.progress import Progress, StageProgress
+from mrtree.views.progress import RunProgress, StageProgress
 
 _COST = "nanodollars"  # the counter in which a model job adds up what it spends
 # A tally with such a singular name counts input that was left out. Any other name is a whole phrase.
@@ -92,12 +92,12 @@ def counters(values: Mapping[str, int], budget: float | None = None) -> list[str
     return [f"{name} {value}" for name, value in figures(values, budget).items()]
 
 
-def spent(progress: Progress) -> list[str]:
+def spent(progress: RunProgress) -> list[str]:
     """Return a run's counters so far, with its budget if it has one."""
     return counters(progress.counters, progress.start.budget if progress.start else None)
 
 
-def status_command(progress: Progress, id: str) -> str:
+def status_command(progress: RunProgress, id: str) -> str:
     """Return the `status` command that finds a run's store."""
     import shlex
 
@@ -140,7 +140,7 @@ def summary(end: RunEnded, listed: Listed | None) -> str:
     return ", ".join([*parts, duration(end.seconds)])
 
 
-def remarks(end: RunEnded, progress: Progress) -> list[str]:
+def remarks(end: RunEnded, progress: RunProgress) -> list[str]:
     """Return the lines that go under a run's summary."""
     lines = [", ".join(phrases) for phrases in (spent(progress), tallies(end.tallies)) if phrases]
     if end.tolerated:

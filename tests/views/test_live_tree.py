@@ -28,12 +28,12 @@ from mrtree.plan.tree import build_tree
 from mrtree.views import open_view
 from mrtree.views.frame import final_frame, live_frame
 from mrtree.views.lines import encoded, plain
-from mrtree.views.progress import Progress
+from mrtree.views.progress import RunProgress
 
 
 def started(items, leaf_size=40, fan_in=40, stages=("words",)):
     root = build_tree(items, str, leaf_size, fan_in)
-    progress = Progress(began=0)
+    progress = RunProgress(began=0)
     progress.apply(RunStarted("words-4f2a", stages, 3), 0)
     progress.apply(Listed(items, 0), 0)
     progress.apply(StageStarted(0, stages[0], root, "input", items, items * 1000), 0)
@@ -274,7 +274,7 @@ def test_after_the_terminal_is_narrowed_the_wrapped_lines_are_drawn_over_too(ter
 
 
 def test_before_the_tree_is_known_a_frame_shows_what_is_found_and_done():
-    progress = Progress(began=0)
+    progress = RunProgress(began=0)
     progress.apply(RunStarted("words-4f2a", ("words",), 2), 0)
     progress.apply(Failed(0, "/3", Failure("/3", "docs/a.txt", 7, "KeyError: 'date'")), 1)
     progress.apply(Listing(400_000, 12_000, 500, ("docs/b.txt", "docs/c.txt")), 2)
