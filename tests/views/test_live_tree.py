@@ -17,7 +17,7 @@ from mrtree.plan.events import (
     Failed,
     Failure,
     Listed,
-    Listing,
+    ListingProgress,
     RunEnded,
     RunStarted,
     ShardChanged,
@@ -277,7 +277,7 @@ def test_before_the_tree_is_known_a_frame_shows_what_is_found_and_done():
     progress = RunProgress(began=0)
     progress.apply(RunStarted("words-4f2a", ("words",), 2), 0)
     progress.apply(Failed(0, "/3", Failure("/3", "docs/a.txt", 7, "KeyError: 'date'")), 1)
-    progress.apply(Listing(400_000, 12_000, 500, ("docs/b.txt", "docs/c.txt")), 2)
+    progress.apply(ListingProgress(400_000, 12_000, 500, ("docs/b.txt", "docs/c.txt")), 2)
     assert text(live_frame(progress, 2, 79, 23)) == dedent("""\
         words-4f2a                                                       2 workers · 2s
         listing… · 400,000 inputs found · 12,000 done · 500 reused · 1 failed
