@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain, repeat
 from operator import contains
-from typing import Any
+from typing import Any, NamedTuple
 
 from mrtree.errors import MrtreeError
 from mrtree.output.rows import ResultRows
@@ -17,8 +16,7 @@ MOST_COLUMNS = 16_384
 _SCALARS = {int, float, str, bool, type(None)}
 
 
-@dataclass(frozen=True)
-class Columns:
+class Columns(NamedTuple):
     """The columns of a table."""
 
     key_names: tuple[str, ...]

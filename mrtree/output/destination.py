@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from mrtree.errors import MrtreeError, UsageError
 from mrtree.output import compression, files, parts
 from mrtree.output.encoders import to_utf8
-from mrtree.output.parts import FORMATS, Layout, Workers
+from mrtree.output.parts import FORMATS, EncodingWorkers, Layout
 from mrtree.output.receipts import Receipt, stamp_of
 from mrtree.output.rows import ResultRows
 from mrtree.sources.urls import is_url
@@ -140,7 +140,7 @@ class Destination:
     def write(
         self,
         result: ResultRows,
-        workers: Workers | None = None,
+        workers: EncodingWorkers | None = None,
         keep: Callable[[Sequence[Receipt]], None] = lambda receipts: None,
     ) -> None:
         """Write a result. `keep` is given the receipts of the files, before they appear if they are local."""
@@ -164,7 +164,7 @@ class Destination:
             cause = f"cannot write {path or 'the output'}: {type(error).__name__}: {error}"
             raise MrtreeError(printable(cause)) from error
 
-    def _files(self, result: ResultRows, workers: Workers | None, scratch: str | None) -> Any:
+    def _files(self, result: ResultRows, workers: EncodingWorkers | None, scratch: str | None) -> Any:
         if self.shape == "raw":
             yield raw_bytes(result, on_terminal=False)
         else:
@@ -174,7 +174,7 @@ class Destination:
         self,
         path: str,
         result: ResultRows,
-        workers: Workers | None,
+        workers: EncodingWorkers | None,
         keep: Callable[[Sequence[Receipt]], None],
     ) -> None:
         """Make every file under a temporary name, and only then put them all in place."""

@@ -59,7 +59,7 @@ _SCALARS = int, float, str, bool
 _AFTER_KEY, _AFTER_VALUE = orjson.Fragment(b"\0"), orjson.Fragment(b"\1")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class JsonLines(Encoder):
     """One line for each row: the record, or an object of the key and the value."""
 
@@ -135,7 +135,7 @@ def _ascend(keys: list[Any]) -> bool:
         return False
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Json(Encoder):
     """An object if every key is a string and none repeats, else an array of the JSON Lines rows."""
 
@@ -163,7 +163,7 @@ class Json(Encoder):
 # Pickle
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Pickle(Encoder):
     """One object for `pickle.load`: a dict if no key repeats, else a list of pairs. Records are a list."""
 
@@ -230,7 +230,7 @@ def _table_rows(
         yield from zip(*map(texts, columns.cells(keys[at : at + step], values[at : at + step])), strict=True)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Delimited(Encoder):
     """CSV or TSV. Unless `raw_cells` is set, text that a spreadsheet would evaluate gets a `'` in front."""
 
@@ -268,7 +268,7 @@ def _spreadsheet_cell(value: Any) -> str:
     return "'" + text
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Sections(Encoder):
     """Long texts, each unchanged under its key as a heading."""
 
@@ -283,7 +283,7 @@ class Sections(Encoder):
         return title + text.removesuffix("\n") + "\n"
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class PlainText(Encoder):
     """Cells joined by tabs, with no header or quoting."""
 
@@ -298,7 +298,7 @@ class PlainText(Encoder):
         return to_utf8("".join("\t".join(row) + "\n" for row in rows))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Markdown(Encoder):
     """A Markdown table, with the markup in its cells escaped."""
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, groupby, repeat
 from operator import add, itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,7 +39,7 @@ _SMALL_RESULT = 4 << 20  # in stored bytes. Below this, plain JSON Lines are qui
 _SMALL_RESULT_OTHERWISE = 1 << 20
 
 
-class Format(NamedTuple):
+class OutputFormat(NamedTuple):
     """An output format: its survey, if it needs one, and how to make its encoder from that."""
 
     survey: Callable[[], Survey] | None
@@ -70,19 +69,18 @@ def _parquet(survey: Any, result: ResultRows, layout: Layout) -> Parquet:
 
 
 FORMATS = {
-    "jsonl": Format(None, _json_lines),
-    "json": Format(KeySurvey, lambda survey, result, _: encoders.Json.of(survey, result)),
-    "csv": Format(ColumnSurvey, _delimited),
-    "tsv": Format(ColumnSurvey, _delimited),
-    "txt": Format(ColumnSurvey, lambda survey, result, _: encoders.PlainText.of(survey, result)),
-    "md": Format(ColumnSurvey, lambda survey, result, _: encoders.Markdown.of(survey, result)),
-    "pkl": Format(KeySurvey, lambda survey, result, _: encoders.Pickle.of(survey, result)),
-    "parquet": Format(_type_survey, _parquet),
+    "jsonl": OutputFormat(None, _json_lines),
+    "json": OutputFormat(KeySurvey, lambda survey, result, _: encoders.Json.of(survey, result)),
+    "csv": OutputFormat(ColumnSurvey, _delimited),
+    "tsv": OutputFormat(ColumnSurvey, _delimited),
+    "txt": OutputFormat(ColumnSurvey, lambda survey, result, _: encoders.PlainText.of(survey, result)),
+    "md": OutputFormat(ColumnSurvey, lambda survey, result, _: encoders.Markdown.of(survey, result)),
+    "pkl": OutputFormat(KeySurvey, lambda survey, result, _: encoders.Pickle.of(survey, result)),
+    "parquet": OutputFormat(_type_survey, _parquet),
 }
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """The settings that decide an output's bytes."""
 
     format: str = "jsonl"
@@ -100,7 +98,7 @@ class Layout:
         return _PART_BYTES if self.compression else None
 
 
-class Workers(NamedTuple):
+class EncodingWorkers(NamedTuple):
     """The run's workers. `map(function, tasks)` yields `function(task, store)` for each task, in order."""
 
     map: Callable[[Callable[[Any, Blocks], Any], Iterable[Any]], Iterator[Any]]
@@ -139,7 +137,7 @@ def arrow_table(result: ResultRows) -> Any:
 
 
 def encode_files(
-    result: ResultRows, layout: Layout, workers: Workers | None = None, scratch: str | None = None
+    result: ResultRows, layout: Layout, workers: EncodingWorkers | None = None, scratch: str | None = None
 ) -> Iterator[Iterable[bytes | Extent]]:
     """Yield the chunks of each file: one, or a file for each shard. Read each before asking for the next.
 
@@ -168,7 +166,7 @@ def encode_files(
     yield from shards
 
 
-def _is_worth_sharing(result: ResultRows, layout: Layout, workers: Workers | None) -> bool:
+def _is_worth_sharing(result: ResultRows, layout: Layout, workers: EncodingWorkers | None) -> bool:
     if not workers or workers.number < 2 or not result.stored or len(result.stored[0]) < 2:
         return False
     small = _SMALL_RESULT if layout == Layout() else _SMALL_RESULT_OTHERWISE
@@ -207,7 +205,7 @@ def _file(encoder: Encoder, parts: Iterable[Part], compression: str | None) -> I
 # The first pass
 
 
-def _prepare(result: ResultRows, layout: Layout, workers: Workers | None) -> tuple[Any, list[int]]:
+def _prepare(result: ResultRows, layout: Layout, workers: EncodingWorkers | None) -> tuple[Any, list[int]]:
     """Return the encoder and, if workers are to cut the rows into parts, the size of each block."""
     make_survey, make_encoder = FORMATS[layout.format]
     survey, sizes = make_survey() if make_survey else None, list[int]()
@@ -263,7 +261,7 @@ def _size_of_any(value: Any) -> int:
             return len(pickles.opcodes(value))
 
 
-def _block_ranges(run: Run, workers: Workers) -> Iterator[Run]:
+def _block_ranges(run: Run, workers: EncodingWorkers) -> Iterator[Run]:
     """Cut a run into ranges of about equal stored size, several for each worker."""
     ends = list(accumulate(ref.size for ref in run))
     step = max(1, min(_TASK_BYTES // 4, ends[-1] // (4 * workers.number)))
@@ -288,7 +286,12 @@ class _EncodeTask(NamedTuple):
 
 
 def _tasks(
-    result: ResultRows, encoder: Any, layout: Layout, sizes: list[int], workers: Workers, scratch: str | None
+    result: ResultRows,
+    encoder: Any,
+    layout: Layout,
+    sizes: list[int],
+    workers: EncodingWorkers,
+    scratch: str | None,
 ) -> Iterator[_EncodeTask]:
     assert result.stored
     run = result.stored[0]
@@ -310,7 +313,7 @@ def _tasks(
         yield _EncodeTask(run[start:stop], encoder, layout, file(first), offsets[start : stop + 1], numbers)
 
 
-def _parts_from_workers(tasks: Iterable[_EncodeTask], workers: Workers) -> Iterator[Part]:
+def _parts_from_workers(tasks: Iterable[_EncodeTask], workers: EncodingWorkers) -> Iterator[Part]:
     for parts in workers.map(_encode_range, tasks):
         yield from parts
         if parts and isinstance(extent := parts[0].chunks[0], Extent):
@@ -370,7 +373,7 @@ def _cut(blocks: Iterable[Block], part_size: int, offsets: Sequence[int]) -> Ite
 
 
 def _encoded_blocks(encoder: Any, result: ResultRows) -> Iterator[bytes]:
-    if not result.stored or encoder != encoders.JsonLines(records=False):
+    if not (result.stored and isinstance(encoder, encoders.JsonLines)) or encoder.records:
         yield from (naming_bad_row(encoder.encode, block) for block in result.blocks() if block[0])
         return
     run, store = result.stored

@@ -4,7 +4,7 @@
 value, and returns None wherever orjson would refuse a value or change it.
 """
 
-import base64
+import binascii
 import dataclasses
 import json
 import marshal
@@ -19,9 +19,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from itertools import chain
-from pathlib import PurePath
 from typing import Any
-from uuid import UUID
 
 import orjson
 
@@ -48,7 +46,7 @@ def to_text(value: Any) -> str:
     """Return a value as a cell or a name: its JSON, except that a string has no quotes."""
     if type(value) is str:
         return value
-    if isinstance(value, PurePath):
+    if _is_instance(value, "pathlib", "PurePath"):
         return str(value)
     text = to_json(value).decode()
     return json.loads(text) if text[0] == '"' else text
@@ -104,6 +102,11 @@ def escape_surrogates(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Test a value's class without importing its module, which would slow every start."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def is_pandas_null(value: Any) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and (value is pandas.NA or value is pandas.NaT)
@@ -137,7 +140,7 @@ def _refuse_repeats(names: Collection[Any]) -> None:
 
 def fields(value: Any) -> Mapping[str, Any] | None:
     """Return the fields of a mapping, named tuple, dataclass or pandas Series, or else None."""
-    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.Series):
+    if _is_instance(value, "pandas", "Series"):
         if not value.index.is_unique:
             raise NoForm("a Series in it has the same label twice")
         value = dict(zip(value.index.tolist(), value.tolist(), strict=True))
@@ -185,16 +188,18 @@ def _form(value: Any, depth: int) -> Any:
         case Decimal():
             return orjson.Fragment(str(value)) if value.is_finite() else str(value)
         case bytes() | bytearray() | memoryview():
-            return {"base64": base64.b64encode(value).decode()}
+            return {"base64": binascii.b2a_base64(value, newline=False).decode()}
         case date() | time():
             return value.isoformat()
         case timedelta():
             seconds = Decimal(abs(value) // timedelta(microseconds=1)).scaleb(-6).normalize()
             return f"{'-' if value.days < 0 else ''}PT{seconds:f}S"
-        case PurePath() | UUID() | numbers.Complex():
+        case numbers.Complex():
             return _form(str(value), depth)
         case Set():
             return _form(sorted_set(value, to_json), depth)
+    if _is_instance(value, "pathlib", "PurePath") or _is_instance(value, "uuid", "UUID"):
+        return _form(str(value), depth)
     if (named := fields(value)) is not None:
         parts = {name: _form(part, depth + 1) for name, part in named.items()}
         if not any(map(_SURROGATE.search, parts)):

@@ -14,10 +14,11 @@ from mrtree.errors import UsageError
 from mrtree.output import Destination, ResultRows, write_atomically
 from mrtree.output.destination import SHARD, existing_shards, printable_bytes, raw_bytes
 from mrtree.output.files import is_stream, write_stdout
-from mrtree.output.parts import Layout, Workers, encode_whole
+from mrtree.output.parts import EncodingWorkers, Layout, encode_whole
 from mrtree.output.receipts import Receipt, stamp_of
 from mrtree.runs.summary import missing_file
 from mrtree.sources.urls import is_url
+from mrtree.text import printable
 
 if TYPE_CHECKING:
     from mrtree.blocks.codec import Blocks, Run
@@ -65,8 +66,12 @@ def deliver(
                 database.put(receipt.address, receipt.dump())
             database.commit()
 
+    if to.path and (pattern := record.options.get("map_output")):
+        raise UsageError(f"the result of {record.id} is in its --map-output files, {printable(pattern)}")
     result = ResultRows.of(run or (), blocks, record.shape, record.key_names)
-    helpers = Workers(partial(_in_workers, parallel_map), workers, shares_files) if parallel_map else None
+    helpers = (
+        EncodingWorkers(partial(_in_workers, parallel_map), workers, shares_files) if parallel_map else None
+    )
     missing = [failure for failure in failures if not failure.tolerated]
     note = missing_file(to.path) if to.path and not is_stream(to.path) else None
     # The note appears before an incomplete output, and is removed only after a complete one.

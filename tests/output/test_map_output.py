@@ -160,6 +160,7 @@ def test_a_killed_run_leaves_no_part_of_a_file_and_resumes(mr, run, calls):
     mr.write("go")
     mr("resume", "job")
     assert contents(mr.folder / "clean") == CLEAN | {"z.jsonl": lines(12, 10)}
+    assert "clean/{rel}" in mr("result", "job", "-o", "all.jsonl", code=2).stderr
 
 
 def test_a_chain_runs_as_one_mapper(mr, run):

@@ -63,7 +63,7 @@ def write(tmp_path, monkeypatch):
                 pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(it)), store))) for it in tasks
             )
 
-        helpers = workers and parts.Workers(in_workers, 3, workers == "local")
+        helpers = workers and parts.EncodingWorkers(in_workers, 3, workers == "local")
         to = Destination(str(tmp_path / name), shape=shape, **options)
         to.write(ResultRows.of(tuple(run), store, shape), helpers)
         paths = sorted(tmp_path.glob(name.replace("{shard}", "*")))

@@ -4,10 +4,12 @@ import gzip
 import json
 import pickle
 from collections import OrderedDict, namedtuple
+from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
 from support.cli import SAMPLES, wait_for
+from support.cluster import Cluster
 
 import mrtree
 from mrtree import Job, reducers
@@ -111,18 +113,26 @@ job = Job(many, each="line", emits="records")
 """
 
 
-def test_workers_write_the_same_shards_as_one_process(mr):
+def test_every_engine_writes_the_same_files(mr):
+    def files(name):
+        return [path.read_bytes() for path in sorted(mr.folder.glob(f"{name}/*"))]
+
+    pytest.importorskip("distributed")
     mr.write("job.py", BIG)
     for number in range(4):
-        mr.write(f"in/{number}.txt", "".join(f"line {number} {n}\n" for n in range(5)))
-    for folder, *how in ("two", "-j", "2"), ("one", "--engine", "inline", "--fresh"):
-        mr("run", "job.py", "in", "-o", folder + "/{shard}.csv.gz", "--shard-size", "2M", *how)
-    mr("result", mr.status()[0]["id"], "-o", "again/{shard}.csv.gz", "--shard-size", "2M")
-    two, one, again = (
-        [it.read_bytes() for it in sorted(mr.folder.glob(f"{name}/*"))] for name in ("two", "one", "again")
+        mr.write(f"in/{number}.txt", "".join(f"line {number} {n}\n" for n in range(2)))
+    run, sized = ("run", "job.py", "in", "--name", "job", "--fresh"), ("--shard-size", "1M")
+    with closing(Cluster(mr.folder / "cluster", 2)) as cluster:
+        on_dask = "--engine", "dask", "--address", cluster.address
+        mr(*run, "--map-output", "each/{rel.}.csv.gz", *on_dask)
+        mr(*run, "-o", "dask/{shard}.csv.gz", *sized, *on_dask)
+    mr(*run, "-o", "local/{shard}.csv.gz", *sized, "-j", "2")
+    mr("result", "job", "-o", "stored/{shard}.csv.gz", *sized)
+    assert files("dask") == files("local") == files("stored") and len(files("local")) == 3
+    shards, each = (
+        [gzip.decompress(it).partition(b"\n")[2] for it in files(name)] for name in ("local", "each")
     )
-    assert two == one == again and len(two) == 4
-    assert sum(gzip.decompress(it).count(b"\n") - 1 for it in two) == 20_000
+    assert b"".join(shards) == b"".join(each) and b"".join(each).count(b"\n") == 8000
 
 
 def test_shards_in_the_input_folder_are_not_inputs_and_replace_none(mr):
