@@ -193,12 +193,9 @@ def _stages(job: Job[Any, Any], each: str, batch: int | None, given: options.Opt
         call = _reduce_async if is_async(job.reducer) else _reduce
         function = partial(call, job.reducer, _alone if job.combiner else _as_it_is if model else list)
         source = "pair" if job.combiner else "group"
-        needs = job.reducer.dependencies(given) if model and hasattr(job.reducer, "dependencies") else ()
-        stages.append(
-            Stage(
-                "reduce", source, function, None, policy, dependencies=needs, adds_depth=False, costly=model
-            )
-        )
+        stage = Stage("reduce", source, function, None, policy, adds_depth=False, costly=model)
+        reducer: Any = job.reducer
+        stages.append(replace(stage, dependencies=reducer.dependencies(given)) if model else stage)
     return stages
 
 
