@@ -16,15 +16,17 @@ from collections import defaultdict, namedtuple
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial, reduce
-from types import FunctionType, MappingProxyType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
 from xxhash import xxh3_128
 
 from mrtree.blocks import packed
 from mrtree.blocks.kernel import compiled
+from mrtree.blocks.pickling import MOVED as MOVED
+from mrtree.blocks.pickling import PROTOCOL as PROTOCOL
+from mrtree.blocks.pickling import is_being_imported as is_being_imported
 
-PROTOCOL = 5
 KERNEL = compiled("mrtree.blocks._kernel")  # None where the Python twins are in use
 
 _HEAP_TYPE = 1 << 9  # in the `__flags__` of a class that is not built into Python
@@ -78,11 +80,6 @@ class SpilledValue:
         return sum(part[1] if type(part) is tuple else len(part) for part in self.parts)
 
 
-def is_being_imported(module: object) -> bool:
-    """Return whether a module's own code is still running."""
-    return type(module) is ModuleType and getattr(vars(module).get("__spec__"), "_initializing", False)
-
-
 def _can_be_imported(thing: type | FunctionType) -> bool:
     module = None if thing.__module__ == "__main__" else sys.modules.get(thing.__module__)
     if module is None or is_being_imported(module):
@@ -101,7 +98,7 @@ def _row_class(fields: tuple[str, ...], name: str) -> type:
     return namedtuple(name, fields, rename=True, module="pandas.core.frame")
 
 
-class _Pickler(pickle.Pickler):
+class _BlockPickler(pickle.Pickler):
     """A pickler that also takes spilled values, and classes that no other process could import."""
 
     def __init__(self, file: Any) -> None:
@@ -141,18 +138,6 @@ class _Copied:
         return pickle.loads, (dumps(self._function)[0],)
 
 
-# The rename table: classes that stored pickles name by an earlier home, as (module, name) then and now.
-MOVED = MappingProxyType(
-    {
-        ("mrtree.inputs.file", "File"): ("mrtree.sources.file", "File"),
-        ("mrtree.inputs.file", "Chunk"): ("mrtree.sources.file", "Chunk"),
-        ("mrtree.tasks.services", "Source"): ("mrtree.worker.context", "SourceInfo"),
-        ("mrtree.tasks.services", "source"): ("mrtree.worker.context", "source"),
-        ("mrtree.llm.summary.notes", "_Note"): ("mrtree.llm.summary", "Note"),
-    }
-)
-
-
 class _Unpickler(pickle.Unpickler):
     """An unpickler that applies the rename table, and binds spilled values to their blocks."""
 
@@ -174,8 +159,8 @@ def loads(data: bytes, blocks: Blocks | None = None) -> Any:
     return _Unpickler(io.BytesIO(data), blocks).load()
 
 
-def _key_pickler(file: io.BytesIO, keys: Sequence[Any]) -> _Pickler:
-    pickler = _Pickler(file)
+def _key_pickler(file: io.BytesIO, keys: Sequence[Any]) -> _BlockPickler:
+    pickler = _BlockPickler(file)
     pickler.fast = True  # keys have no cycles, and seldom repeat, so the memo would only cost time
     pickler.dump(keys)
     pickler.fast = False
@@ -235,7 +220,7 @@ def _load_check(kinds: frozenset[type]) -> _LoadCheck:
 
 def checked_pickle(values: list[Any], blocks: Blocks) -> PickledValues:
     """Pickle values, and raise if they cannot be loaded again. Loading is tried once for the same classes."""
-    pickler = _Pickler(file := io.BytesIO())
+    pickler = _BlockPickler(file := io.BytesIO())
     pickler.dump(values)
     data = file.getvalue()
     if pickler.kinds and not (check := _load_check(frozenset(pickler.kinds))).passed:
@@ -257,9 +242,9 @@ class _Hasher:
 def content_digest(value: Any) -> bytes:
     """Return a hash of a value that does not depend on which of its equal parts happen to be one object."""
     with suppress(ValueError, RecursionError):  # a cycle
-        pickler = _Pickler(hasher := _Hasher())
+        pickler = _BlockPickler(hasher := _Hasher())
         pickler.fast = True
         pickler.dump(value)
         return hasher.hash.digest()
-    _Pickler(hasher := _Hasher()).dump(value)
+    _BlockPickler(hasher := _Hasher()).dump(value)
     return hasher.hash.digest()
