@@ -45,7 +45,7 @@ _NOT_FOR_SCAN = "output format top tolerate allow_incomplete batch setup shared"
 _SCAN_PARTS = 256
 
 
-class Workers(NamedTuple):
+class PoolWorkers(NamedTuple):
     """A pool's lasting workers, as a run needs them."""
 
     engine: Callable[[], AbstractContextManager[engines.Engine]]
@@ -92,7 +92,10 @@ def run(job: Job[K, R], inputs: StrPath | Iterable[StrPath] = (), **options: Any
 
 
 def run_on(
-    workers: Workers | None, job: Job[K, R], inputs: StrPath | Iterable[StrPath], options: Mapping[str, Any]
+    workers: PoolWorkers | None,
+    job: Job[K, R],
+    inputs: StrPath | Iterable[StrPath],
+    options: Mapping[str, Any],
 ) -> Result[K, R]:
     from mrtree.job import Job
 
@@ -122,7 +125,7 @@ def mapreduce(
 
 
 def mapreduce_on(
-    workers: Workers | None,
+    workers: PoolWorkers | None,
     items: Iterable[Any],
     mapper: Callable[..., Pairs[K]],
     reducer: Callable[[K, list[Any]], R],
@@ -190,7 +193,7 @@ def _run_on_objects(
     job: Job[K, R],
     objects: Iterable[Any],
     options: Mapping[str, Any],
-    workers: Workers | None = None,
+    workers: PoolWorkers | None = None,
 ) -> Result[K, R]:
     _refuse(caller, _FOR_FILES, options)
     return _call(caller, partial(_of_objects, job), [], iter(objects), options, workers)
@@ -208,7 +211,7 @@ def _call(
     inputs: list[str],
     objects: Iterator[Any] | None,
     given: Mapping[str, Any],
-    workers: Workers | None = None,
+    workers: PoolWorkers | None = None,
 ) -> Result[Any, Any]:
     _refuse(caller, _FOR_COMMAND_LINE, given)
     call = parse_call(given)
@@ -290,13 +293,17 @@ def pickling(what: str) -> Iterator[None]:
         ) from None
 
 
-def _spec(caller: str, build: Build, options: Options, workers: Workers | None) -> JobSpec:
-    from mrtree.blocks import portable
+def _spec(caller: str, build: Build, options: Options, workers: PoolWorkers | None) -> JobSpec:
+    from mrtree.blocks import codec, portable
     from mrtree.plan.stage import JobSpec
 
     with pickling("the job"):
         payload, modules = workers.dumps(build) if workers else portable.dumps(build)
-        version = portable.version(build) + (workers.version() if workers else b"") if options.name else b""
+        version = (
+            portable.version(build, codec.MOVED) + (workers.version() if workers else b"")
+            if options.name
+            else b""
+        )
     return JobSpec("pickle", caller, payload=payload, modules=modules, version=version)
 
 

@@ -18,15 +18,17 @@ from mrtree.options import Options
 
 def test_the_names():
     assert " ".join(mrtree.__all__) == (
-        "Chunk File Incomplete Job MrtreeError Result llm mapreduce reducers run scan source"
+        "Chunk File Incomplete Job MrtreeError Pool Result imap llm mapreduce reducers run scan source"
     )
     assert " ".join(reducers.__all__) == (
-        "Reducer collect count distinct fields first last max mean median min quantiles stats sum top"
+        "Reducer agg approx_distinct approx_quantiles collect count count_distinct distinct fields "
+        "first last max mean median min most_common quantiles stats sum top"
     )
     assert " ".join(llm.__all__) == (
-        "Agent Frame default_model from_list read_csv read_dir read_json read_parquet reducer tool"
+        "Agent Frame default_model extract from_list read_csv read_dir read_json read_parquet reducer tool"
     )
     assert all(hasattr(module, name) for module in (mrtree, reducers, llm) for name in module.__all__)
+    assert callable(mrtree.map)  # which `import *` leaves out
 
 
 @pytest.mark.parametrize(
@@ -34,13 +36,18 @@ def test_the_names():
     [
         (
             mrtree.Job,
-            "mapper reducer combiner each setup shared retries timeout concurrency rate tolerate max_workers "
-            "encoding delimiter key_names depends env map_version",
+            "mapper reducer combiner each emits batch setup shared retries timeout concurrency rate tolerate "
+            "max_workers encoding delimiter members columns sheet header names quote escape comment skip "
+            "key_names depends env map_version",
         ),
         (mrtree.File, "path encoding"),
         (mrtree.run, "job inputs options"),
         (mrtree.mapreduce, "items mapper reducer combiner options"),
         (mrtree.scan, "items op options"),
+        (mrtree.map, "func items chunksize options"),
+        (mrtree.imap, "func items chunksize options"),
+        (mrtree.Pool, "processes initializer initargs maxtasksperchild options"),
+        (mrtree.Pool.map, "self func iterable chunksize options"),
         (reducers.Reducer, "prepare combine present"),
         (llm.reducer, "prompt settings"),
     ],
@@ -50,17 +57,18 @@ def test_the_parameters(function, parameters):
 
 
 INPUT_FLAGS = (
-    "--set --each --encoding --delimiter -m --manifest -0 --null --root --include --exclude --hidden --limit"
+    "--set --each --encoding --delimiter -m --manifest -0 --null --root --include --exclude --hidden --limit "
+    "--batch --members --header --no-header --names --quote --escape --comment --skip --columns --sheet"
 )
-OUTPUT_FLAGS = "-o --output --format --top --allow-incomplete"
+OUTPUT_FLAGS = "-o --output --format --top --allow-incomplete --shard-size --raw-cells"
 RUN_FLAGS = (
     "--retries --timeout --memory --tolerate -j --workers --concurrency --rate --engine --address "
-    "--api-base --token-budget --progress -q --quiet --state-dir"
+    "--api-base --token-budget --price --budget --progress -q --quiet --state-dir"
 )
 FLAGS = {
     "run": f"{INPUT_FLAGS} {OUTPUT_FLAGS} {RUN_FLAGS} --map --map-output --combine --reduce --merge "
     "--allow-empty --fan-in --leaf-size --split-size --name --depends --checksum --fresh --dry-run "
-    "--model --context-tokens",
+    "--model --context-tokens --model-option --reader --prune --stream --watch",
     "resume": f"{OUTPUT_FLAGS} {RUN_FLAGS} --keep-done",
     "check": INPUT_FLAGS,
     "status": "--json --state-dir",
@@ -80,7 +88,7 @@ def test_the_flags_and_the_librarys_options():
     }
     assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
     spelled = {f"--{field.name.replace('_', '-')}" for field in dataclasses.fields(Options)}
-    only_there = "--set --map --map-output --combine --reduce --merge --dry-run --progress --quiet"
+    only_there = "--set --map --map-output --combine --reduce --merge --dry-run --progress --quiet --no-header"
     assert spelled == {flag for flag in found["run"] if flag.startswith("--")} - set(only_there.split())
 
 
@@ -109,7 +117,10 @@ def test_the_json_fields(mr):
     }
     status, [listed] = mr.status("job"), mr.status()
     assert names(listed) == "id state job folder started seconds inputs depth rows store_bytes error"
-    assert names(status) == f"{names(listed)} workers counters held_up_by stages failures shards"
+    assert names(status) == (
+        f"{names(listed)} workers counters tallies tolerated lost_lines lost_bytes hosts output_pending "
+        "held_up_by stages shards failures"
+    )
     assert status["inputs"] == {"total": 2, "done": 1, "failed": 1, "reused": 0}
     assert names(status["stages"][0]) == "name unit total levels"
     assert names(status["failures"][0]) == "shard input line error key traceback tolerated"
@@ -119,7 +130,8 @@ def test_the_json_fields(mr):
 
 
 def test_version_and_completion(mr):
-    assert mr("--version").stdout == f"mrtree {mrtree.__version__}\n"
+    version, kernel = mr("--version").stdout.splitlines()
+    assert version == f"mrtree {mrtree.__version__}" and kernel.startswith("kernel: ")
     mr.write("a")
     mr("run", "wordcount", "a", "--name", "nightly", "--engine", "inline")
     asked = {"_MRTREE_COMPLETE": "complete_bash", "COMP_WORDS": "mrtree resume ni", "COMP_CWORD": "2"}

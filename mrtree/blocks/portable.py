@@ -12,10 +12,10 @@ import io
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -23,9 +23,10 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import cloudpickle
 from xxhash import xxh3_128_digest
 
-from mrtree.blocks.codec import MOVED, PROTOCOL, is_being_imported
+PROTOCOL = 5
 
 ClassName = tuple[str, str]  # a scope, and a qualified name
+Renames = Mapping[tuple[str, str], tuple[str, str]]  # (module, name), then and now
 
 
 class _Registry:
@@ -75,7 +76,7 @@ def _code(make: Callable[..., CodeType], arguments: tuple[Any, ...], filename: s
     return make(*arguments).replace(co_filename=filename)
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class PortablePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Records the modules that the pickle needs, and the classes that it copies."""
 
     def __init__(self, file: io.BytesIO, buffer_callback: Any = None) -> None:
@@ -115,15 +116,15 @@ def _imports(code: CodeType) -> tuple[str, ...]:
     return tuple(it.argval for it in dis.get_instructions(code) if it.opname == "IMPORT_NAME")
 
 
-class _HashingPickler(Pickler):
+class _HashingPickler(PortablePickler):
     """Leaves out the order of sets, which strings are one object, and where in its file a function is.
 
     A class or function of mrtree's that has moved is written under its first name, so the hash stays.
     """
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, moved: Renames) -> None:
         super().__init__(file)
-        self._first_names = {now: then for then, now in MOVED.items()}
+        self._moved, self._first_names = moved, {now: then for then, now in moved.items()}
         self._next_strings: list[str] = []
 
     def reducer_override(self, obj: Any) -> Any:
@@ -138,7 +139,9 @@ class _HashingPickler(Pickler):
     def persistent_id(self, obj: Any) -> bytes | None:
         if type(obj) is str:
             return (self._next_strings.pop(0) if self._next_strings else obj).encode(errors="surrogatepass")
-        return b"".join(sorted(map(_hash, obj))) if type(obj) in (set, frozenset) else None
+        return (
+            b"".join(sorted(_hash(it, self._moved) for it in obj)) if type(obj) in (set, frozenset) else None
+        )
 
 
 class _DataPickler(pickle.Pickler):
@@ -148,11 +151,13 @@ class _DataPickler(pickle.Pickler):
         super().__init__(file, PROTOCOL, buffer_callback=buffer_callback)
         self.kinds: set[type] = set()
 
+    @cached_property
+    def _cannot_import(self) -> set[str]:
+        return {"__main__", *(module.__name__ for module in _unfinished_modules())}
+
     def reducer_override(self, obj: Any) -> Any:
         self.kinds.add(type(obj))
-        if isinstance(obj, type | FunctionType) and (
-            obj.__module__ == "__main__" or is_being_imported(sys.modules.get(obj.__module__))
-        ):
+        if isinstance(obj, type | FunctionType) and obj.__module__ in self._cannot_import:
             raise pickle.PicklingError
         return NotImplemented
 
@@ -160,8 +165,13 @@ class _DataPickler(pickle.Pickler):
 def _unfinished_modules() -> set[ModuleType]:
     """Return the modules that some thread is importing. The stacks are far shorter than `sys.modules`."""
     frames = (frame for top in sys._current_frames().values() for frame in _stack(top))
-    names = {frame.f_globals.get("__name__", "") for frame in frames if frame.f_code.co_name == "<module>"}
-    return {module for name in names if (module := sys.modules.get(name)) and is_being_imported(module)}
+    found = set()
+    for frame in frames:
+        if frame.f_code.co_name == "<module>" and (name := frame.f_globals.get("__name__")) != "__main__":
+            module = sys.modules.get(name or "")
+            if module and frame.f_globals is getattr(module, "__dict__", None) and module.__spec__:
+                found.add(module)
+    return found
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -187,7 +197,7 @@ def copying_unfinished_modules() -> Iterator[None]:
 
 def dumps(value: Any) -> tuple[bytes, tuple[str, ...]]:
     """Return the pickle of `value`, and the modules that it refers to or that its code imports."""
-    pickler = Pickler(file := io.BytesIO())
+    pickler = PortablePickler(file := io.BytesIO())
     with copying_unfinished_modules():
         pickler.dump(value)
     return file.getvalue(), tuple(sorted(pickler.modules))
@@ -197,12 +207,12 @@ def dumps_data(value: Any, in_band: bool = False) -> tuple[bytes, list[pickle.Pi
     """Pickle a value that is most likely plain data. Also return its buffers and the types of its objects."""
     buffers: list[pickle.PickleBuffer] = []
     keep = None if in_band else buffers.append
-    pickler: _DataPickler | Pickler = _DataPickler(file := io.BytesIO(), keep)
+    pickler: _DataPickler | PortablePickler = _DataPickler(file := io.BytesIO(), keep)
     try:
         pickler.dump(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         buffers.clear()
-        pickler = Pickler(file := io.BytesIO(), keep)
+        pickler = PortablePickler(file := io.BytesIO(), keep)
         with copying_unfinished_modules():
             pickler.dump(value)
     return file.getvalue(), buffers, pickler.kinds
@@ -213,10 +223,10 @@ def dumps_class(cls: type) -> bytes:
     return dumps(cls)[0]
 
 
-def version(value: Any) -> bytes:
-    """Return a hash that is the same in every process that has the same code and the same data."""
+def version(value: Any, moved: Renames) -> bytes:
+    """Return a hash that is the same wherever the code and the data are. `moved` is `codec.MOVED`."""
     with copying_unfinished_modules():
-        return _hash(value)
+        return _hash(value, moved)
 
 
 def versions(values: Iterable[Any]) -> list[bytes]:
@@ -243,10 +253,10 @@ class _ContentPickler(_HashingPickler):
 def _content_hash(value: Any) -> bytes:
     if type(value) in (int, float, str, bytes):
         return xxh3_128_digest(pickle.dumps(value, PROTOCOL))
-    _ContentPickler(file := io.BytesIO()).dump(value)
+    _ContentPickler(file := io.BytesIO(), {}).dump(value)
     return xxh3_128_digest(file.getbuffer())
 
 
-def _hash(value: Any) -> bytes:
-    _HashingPickler(file := io.BytesIO()).dump(value)
+def _hash(value: Any, moved: Renames) -> bytes:
+    _HashingPickler(file := io.BytesIO(), moved).dump(value)
     return xxh3_128_digest(file.getvalue())

@@ -3,9 +3,10 @@
 Each map is scheduled by `plan.scheduler` and runs on an ordinary engine. Its values come back in messages, so
 it has no store unless it has a name.
 
-interface    the public functions and class       mapping      one map: its items, tasks and results
-dispatcher   the thread that drives the engine    results      the caller's end of a map
-progress     a map's view and records             saved_calls  the results of a named map
+interface    the public functions and class       running_map   one map's items, tasks and results
+dispatcher   the thread that drives the engine    results       the caller's end of a map
+progress     a map's view and records             saved_calls   the results of a named map
+failures     whether failures are tolerated
 """
 
 from mrtree.pool.interface import Pool, imap, map

@@ -20,7 +20,7 @@ from mrtree.worker import messages
 
 if TYPE_CHECKING:
     from mrtree.engines import Engine
-    from mrtree.pool.mapping import Mapping
+    from mrtree.pool.running_map import RunningMap
 
 _TICK = 0.2  # seconds between commits, and between frames
 _INLINE_WAIT = 0.005
@@ -32,9 +32,9 @@ class Dispatcher:
     def __init__(self, engine: Engine, inline: bool) -> None:
         self._engine, self.inline = engine, inline
         self._ids = count()
-        self._arriving: deque[Mapping] = deque()
-        self._mappings: deque[Mapping] = deque()
-        self._running: dict[int, Mapping] = {}  # by task
+        self._arriving: deque[RunningMap] = deque()
+        self._maps: deque[RunningMap] = deque()
+        self._tasks: dict[int, RunningMap] = {}  # by task
         self._received: deque[tuple[int, messages.Message]] = deque()
         self._next_tick = 0.0
         self._lock = threading.RLock()
@@ -45,8 +45,8 @@ class Dispatcher:
         if not inline:
             self._thread.start()
 
-    def add(self, mapping: Mapping) -> None:
-        self._arriving.append(mapping)
+    def add(self, active: RunningMap) -> None:
+        self._arriving.append(active)
         self.wake()
         if self._stopping:
             self._drop_all(UsageError("the pool was terminated"))
@@ -56,9 +56,9 @@ class Dispatcher:
         self._engine.wake()
 
     @property
-    def mappings(self) -> list[Mapping]:
+    def maps(self) -> list[RunningMap]:
         """The maps that have not ended."""
-        return [*self._arriving.copy(), *self._mappings.copy()]
+        return [*self._arriving.copy(), *self._maps.copy()]
 
     @property
     def is_current_thread(self) -> bool:
@@ -88,7 +88,7 @@ class Dispatcher:
 
     def _drop_all(self, error: BaseException) -> None:
         with self._lock:
-            for waiting in self._arriving, self._mappings:
+            for waiting in self._arriving, self._maps:
                 while waiting:
                     waiting.popleft().end(error)
 
@@ -98,7 +98,7 @@ class Dispatcher:
             self._has_work.clear()
             with self._lock:
                 while not self._stopping and (
-                    self._running or ((self._arriving or self._mappings) and not self._borrowers)
+                    self._tasks or ((self._arriving or self._maps) and not self._borrowers)
                 ):
                     self.turn()
 
@@ -109,26 +109,26 @@ class Dispatcher:
                 self._turn()
             except BaseException as error:  # the engine's, so no map can go on
                 self._fail_all(error)
-                self._running.clear()
+                self._tasks.clear()
 
     def _fail_all(self, error: BaseException) -> None:
-        for task in self._running:
+        for task in self._tasks:
             self._engine.cancel(task)
         self._drop_all(error)
 
     def _turn(self) -> None:
         engine = self._engine
         while self._arriving:
-            self._mappings.append(mapping := self._arriving.popleft())
-            engine.begin_calls(mapping.module_paths)
-            with mapping.failing_alone():
-                mapping.begin(engine.size)
+            self._maps.append(active := self._arriving.popleft())
+            engine.begin_calls(active.module_paths)
+            with active.failing_alone():
+                active.begin(engine.size)
         if not self._borrowers:
             self._give_tasks()
         self._settle()
-        if not (self._mappings or self._running):
+        if not (self._maps or self._tasks):
             return
-        due = [it.wake_at for it in self._mappings] if engine.has_room() and not self._borrowers else []
+        due = [it.wake_at for it in self._maps] if engine.has_room() and not self._borrowers else []
         wait = min(filter(None, due), default=self._next_tick)
         wait = max(0.0, min(wait, self._next_tick) - time.monotonic())
         engine.poll(self._receive, min(wait, _INLINE_WAIT) if self.inline else wait)
@@ -141,33 +141,33 @@ class Dispatcher:
     def _give_tasks(self) -> None:
         """Give the free workers a task from each map in turn."""
         idle = 0
-        while idle < len(self._mappings) and self._engine.has_room():
-            self._mappings.rotate()
-            mapping, task = self._mappings[0], None
-            with mapping.failing_alone():
-                task = mapping.next_task(next(self._ids), self._engine.size)
+        while idle < len(self._maps) and self._engine.has_room():
+            self._maps.rotate()
+            active, task = self._maps[0], None
+            with active.failing_alone():
+                task = active.next_task(next(self._ids), self._engine.size)
             idle = 0 if task else idle + 1
             if task:
-                self._running[task.id] = mapping
+                self._tasks[task.id] = active
                 self._engine.submit(task)
 
     def _settle(self) -> None:
         if ticks := (now := time.monotonic()) >= self._next_tick:
             self._next_tick = now + _TICK
-        for mapping in list(self._mappings):
-            with mapping.failing_alone():
-                mapping.settle(ticks)
-            if mapping.has_ended:
-                self._mappings.remove(mapping)
-                for task in [task for task, it in self._running.items() if it is mapping and it.kills]:
+        for active in list(self._maps):
+            with active.failing_alone():
+                active.settle(ticks)
+            if active.has_ended:
+                self._maps.remove(active)
+                for task in [task for task, it in self._tasks.items() if it is active and it.kills]:
                     self._engine.cancel(task)
-                self._engine.forget(mapping.id)
+                self._engine.forget(active.id)
 
     def _take(self, message: messages.Message) -> None:
         match message:
-            case messages.Done(id) | messages.Died(id) if mapping := self._running.pop(id, None):
-                with mapping.failing_alone():
-                    mapping.task_ended(message)
+            case messages.Done(id) | messages.Died(id) if active := self._tasks.pop(id, None):
+                with active.failing_alone():
+                    active.task_ended(message)
             case messages.Printed(_, text) if sys.stdout:
                 sys.stdout.write(text.decode(errors="replace"))
             case messages.Fatal(error):

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from mrtree.job import Job, Pairs
     from mrtree.options import Options
     from mrtree.pool.dispatcher import Dispatcher
-    from mrtree.pool.mapping import Mapping, Pace
     from mrtree.pool.results import Receiver, Results
+    from mrtree.pool.running_map import Pace, RunningMap
     from mrtree.pool.saved_calls import Stores
     from mrtree.result import Result
 
@@ -186,13 +186,13 @@ class Pool:
         if self._open:
             raise UsageError("Pool is still running; call close() or terminate() before join()")
         try:
-            for mapping in (mappings := self._dispatcher.mappings):
-                mapping.reads_all = True
+            for active in (maps := self._dispatcher.maps):
+                active.reads_all = True
             self._dispatcher.wake()
-            for mapping in mappings:
-                while self._dispatcher.inline and not mapping.has_ended:
+            for active in maps:
+                while self._dispatcher.inline and not active.has_ended:
                     self._dispatcher.turn()
-                mapping.ended.wait()
+                active.ended.wait()
         finally:
             self.terminate()
 
@@ -234,8 +234,8 @@ class Pool:
             self._refreshed.add(name)
         return merged
 
-    def _workers(self) -> api.Workers:
-        return api.Workers(self._dispatcher.borrowed, self._initializer.dumps, self._initializer.version)
+    def _workers(self) -> api.PoolWorkers:
+        return api.PoolWorkers(self._dispatcher.borrowed, self._initializer.dumps, self._initializer.version)
 
     def _map(
         self, func: Any, items: Iterable[Any], chunksize: int | None, options: dict[str, Any], unpacks: bool
@@ -243,20 +243,20 @@ class Pool:
         _check_names(options, (*_OF_WORKERS, *_OF_CALLS))
         options = self._with_defaults(options)
         items = _as_sequence(items, options.get("limit"))
-        with self._mapping(func, chunksize, options, unpacks) as (mapping, parsed):
-            mapping.items, mapping.pace = items, self._pace_of(func, items, mapping.pace)
-        return self._receiver(mapping, parsed).as_list(len(items))
+        with self._new_map(func, chunksize, options, unpacks) as (active, parsed):
+            active.items, active.pace = items, self._pace_of(func, items, active.pace)
+        return self._receiver(active, parsed).as_list(len(items))
 
     def _imap(
         self, func: Any, items: Iterable[Any], chunksize: int | None, options: dict[str, Any], ordered: bool
     ) -> Results[Any]:
-        from mrtree.pool.mapping import Reader
         from mrtree.pool.results import Results
+        from mrtree.pool.running_map import ItemReader
 
         _check_names(options, (*_OF_WORKERS, *_OF_CALLS))
-        with self._mapping(func, chunksize, self._with_defaults(options), False) as (mapping, parsed):
-            mapping.items = Reader(islice(items, parsed.limit), self._dispatcher.wake)
-        return Results(self._receiver(mapping, parsed), ordered, self)
+        with self._new_map(func, chunksize, self._with_defaults(options), False) as (active, parsed):
+            active.items = ItemReader(islice(items, parsed.limit), self._dispatcher.wake)
+        return Results(self._receiver(active, parsed), ordered, self)
 
     def _pace_of(self, func: object, items: Sequence[Any], unknown: Pace) -> Pace:
         """Return the pace of the last map if it had the same code and this one is too small to measure."""
@@ -266,19 +266,19 @@ class Pool:
         self._last_pace = code, pace
         return pace
 
-    def _receiver(self, mapping: Mapping, options: Options) -> Receiver:
+    def _receiver(self, active: RunningMap, options: Options) -> Receiver:
         from mrtree.pool.results import Receiver
 
-        self._dispatcher.add(mapping)
-        return Receiver(mapping, self._dispatcher, options)
+        self._dispatcher.add(active)
+        return Receiver(active, self._dispatcher, options)
 
     @contextmanager
-    def _mapping(
+    def _new_map(
         self, func: Any, chunksize: int | None, given: dict[str, Any], unpacks: bool
-    ) -> Iterator[tuple[Mapping, Options]]:
+    ) -> Iterator[tuple[RunningMap, Options]]:
         """Make a map that has no items yet. Its files are closed when it ends, or if the `with` fails."""
         from mrtree.plan.stage import Policy
-        from mrtree.pool.mapping import Mapping
+        from mrtree.pool.running_map import RunningMap
         from mrtree.worker.wire import Definition
 
         if not callable(func):
@@ -294,28 +294,28 @@ class Pool:
             payload, modules = self._initializer.dumps((func, call.setup, unpacks))
         definition = Definition(payload, os.getcwd(), list(sys.path), apart=bool(options.name))
         chunksize = chunksize or (1 if self._most_tasks else None)
-        mapping = Mapping(
+        active = RunningMap(
             next(self._ids), definition, Policy().given(options), chunksize, files := ExitStack()
         )
         with ExitStack() as on_error:
             on_error.push(files)
             if options.name or call.progress:
-                self._add_progress(mapping, files, call, (func, call.setup, call.shared, unpacks), modules)
+                self._add_progress(active, files, call, (func, call.setup, call.shared, unpacks), modules)
             if call.shared:
-                mapping.shared = _share(call.shared, files)
-            yield mapping, options
+                active.shared = _share(call.shared, files)
+            yield active, options
             on_error.pop_all()
 
     def _add_progress(
         self,
-        mapping: Mapping,
+        active: RunningMap,
         files: ExitStack,
         call: api.CallOptions,
         code: object,
         modules: tuple[str, ...],
     ) -> None:
         """Give a map its view and, if it has a name, its store."""
-        from mrtree.pool.progress import Progress
+        from mrtree.pool.progress import MapProgress
         from mrtree.pool.saved_calls import SavedCalls, Stores, version_of
         from mrtree.store.jobs import state_folder
         from mrtree.store.opening import FORMAT
@@ -323,12 +323,12 @@ class Pool:
 
         options, database, generation = call.options, None, ""
         if options.name:
-            version, mapping.module_paths = version_of(code, self._initializer.version(), modules, options)
+            version, active.module_paths = version_of(code, self._initializer.version(), modules, options)
             with self._lock:
                 self._stores = self._stores or Stores()
             folder = os.fspath(state_folder(options.state_dir) / options.name)
             database, generation = store = files.enter_context(self._stores.opened(folder, options.fresh))
-            mapping.saved = SavedCalls(store, version)
+            active.saved = SavedCalls(store, version)
         record = JobRecord(
             *(options.name or "map", "pickle", "map", {}, asdict(options), os.getcwd(), os.urandom(8).hex()),
             *(generation, "", {}, [StageRecord("map", "object", [], False, "item", depth=1)], "pairs", []),
@@ -338,8 +338,8 @@ class Pool:
             format=FORMAT,
             from_python=True,
         )
-        mapping.progress = Progress(
-            record, mapping.policy.tolerate, files.enter_context(call.view()), database
+        active.progress = MapProgress(
+            record, active.policy.tolerate, files.enter_context(call.view()), database
         )
 
 

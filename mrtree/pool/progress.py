@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _MOST_FAILURES = 1000  # that are shown and stored
 
 
-class Progress:
+class MapProgress:
     def __init__(
         self, record: JobRecord, tolerance: Tolerance, view: View, database: Database | None
     ) -> None:

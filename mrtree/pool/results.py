@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from mrtree import api
 from mrtree.errors import Incomplete
 from mrtree.pool.failures import tolerates
-from mrtree.pool.mapping import Batch, Ending, Mapping, Reader
+from mrtree.pool.running_map import Ending, ItemReader, ItemResults, RunningMap
 from mrtree.text import count, printable
 
 if TYPE_CHECKING:
@@ -30,20 +30,20 @@ _SAVE_WAIT = 2.0  # seconds that Ctrl-C waits for finished calls to be saved
 class Receiver:
     """Takes a map's batches as they come, and keeps count of its failures."""
 
-    def __init__(self, mapping: Mapping, dispatcher: Dispatcher, options: Options) -> None:
-        self.mapping, self._dispatcher, self._options = mapping, dispatcher, options
-        self._lazy = isinstance(mapping.items, Reader)
+    def __init__(self, active: RunningMap, dispatcher: Dispatcher, options: Options) -> None:
+        self.active, self._dispatcher, self._options = active, dispatcher, options
+        self._lazy = isinstance(active.items, ItemReader)
         self._failures: dict[int, Failure] = {}
         self._first: tuple[int, bytes] | None = None  # the earliest item that failed, and its exception
         self._items = self._failed = 0
 
-    def receive(self, deadline: float | None = None) -> Batch | Ending:
+    def receive(self, deadline: float | None = None) -> ItemResults | Ending:
         """Return the next message. Raises `queue.Empty` at `deadline`."""
-        outbox = self.mapping.outbox
+        outbox = self.active.outbox
         while self._dispatcher.inline and outbox.empty() and not (deadline and time.monotonic() > deadline):
             self._dispatcher.turn()
         message = outbox.get(timeout=deadline and max(deadline - time.monotonic(), 0))
-        if isinstance(message, Batch):
+        if isinstance(message, ItemResults):
             self._items += len(message.values)
             if message.failure:
                 self._note(message.indices[0], message.failure, message.exception)
@@ -55,12 +55,12 @@ class Receiver:
             self._failures[index] = failure
         if not self._first or index < self._first[0]:
             self._first = index, exception
-        if self._lazy and self._failed == 1 and not any(self.mapping.policy.tolerate):
+        if self._lazy and self._failed == 1 and not any(self.active.policy.tolerate):
             # The end, where failures are reported, may never come.
             api.warn(f"{failure.place} failed: {failure.error}. The other items go on.")
 
     def cancel(self, error: BaseException, kills: bool) -> None:
-        self.mapping.cancel(error, kills)
+        self.active.cancel(error, kills)
         self._dispatcher.wake()
 
     @contextmanager
@@ -74,14 +74,14 @@ class Receiver:
             self.cancel(error, kills=True)
             if self._dispatcher.inline:
                 self._dispatcher.turn()
-            self.mapping.ended.wait(_SAVE_WAIT)
+            self.active.ended.wait(_SAVE_WAIT)
             raise
 
     def conclude(self, ending: Ending, result: list[Any] | None) -> None:
         """Raise the map's error, if it has one, or report its failures."""
         if ending.error:
             raise ending.error
-        if not self._first or tolerates(self.mapping.policy.tolerate, self._failed, self._items):
+        if not self._first or tolerates(self.active.policy.tolerate, self._failed, self._items):
             return
         failures = [self._failures[index] for index in sorted(self._failures)]
         if self._options.allow_incomplete:
@@ -105,7 +105,7 @@ class Receiver:
     def as_list(self, size: int) -> list[Any]:
         result: list[Any] = [None] * size
         with self.stopping_on_interrupt():
-            while isinstance(message := self.receive(), Batch):
+            while isinstance(message := self.receive(), ItemResults):
                 if isinstance(indices := message.indices, range):
                     result[indices.start : indices.stop] = message.values
                 else:
@@ -122,10 +122,10 @@ class Results(Generic[R]):
     """
 
     def __init__(self, receiver: Receiver, ordered: bool, owner: object) -> None:
-        assert isinstance(receiver.mapping.items, Reader)
+        assert isinstance(receiver.active.items, ItemReader)
         self._receiver, self._reader, self._ordered, self._owner = (
             receiver,
-            receiver.mapping.items,
+            receiver.active.items,
             ordered,
             owner,
         )
@@ -172,7 +172,7 @@ class Results(Generic[R]):
                 self._passed += len(message.values)
                 self._ready += () if message.failure else message.values
 
-    def _put_in_order(self, batch: Batch) -> None:
+    def _put_in_order(self, batch: ItemResults) -> None:
         if isinstance(batch.indices, range):
             self._early[batch.indices.start] = batch.values
         else:
@@ -196,4 +196,4 @@ class Results(Generic[R]):
         if self._begun or self.on_end:
             self.close()
         else:  # as with `multiprocessing`, the calls may be wanted only for what they do
-            self._receiver.mapping.discards = True
+            self._receiver.active.discards = True

@@ -29,7 +29,6 @@ from mrtree.worker.wire import CallTask, Definition, FailedCall, Parcel, Returne
 if TYPE_CHECKING:
     from mrtree.worker.concurrent import Loop
 
-_LONGEST_TASK = 0.05  # seconds. After this a task ends early, so that its other items can be shared out
 _QUICK_STRIDE = 32  # calls
 _TRACEBACKS = 10  # in one task. Later failures have only their one line
 
@@ -91,7 +90,7 @@ class CallRunner:
         began = perf_counter()
         try:
             returned: Returned | MrtreeError = self._returned(
-                function, *self._call_in_turn(function, items, task.quick)
+                function, *self._call_in_turn(function, items, task)
             )
         except MrtreeError as error:
             returned = error
@@ -143,7 +142,7 @@ class CallRunner:
         return _Function(context, call, is_async(function), bool(setup), definition.apart)
 
     def _call_in_turn(
-        self, function: _Function, items: Sequence[Any], quick: bool
+        self, function: _Function, items: Sequence[Any], task: CallTask
     ) -> tuple[list[Any], dict[int, FailedCall]]:
         """Make calls until the items or the time run out.
 
@@ -155,9 +154,9 @@ class CallRunner:
             call = lambda item: self._loop.start(_awaited(function.call, item)).result()  # noqa: E731
         values: list[Any] = []
         failed: dict[int, FailedCall] = {}
-        disturbed, due = self._guard.disturbed, perf_counter() + _LONGEST_TASK
-        stride = _QUICK_STRIDE if quick else 1
-        slots[PHASE] = IDLE if quick else CALLING
+        disturbed, due = self._guard.disturbed, perf_counter() + task.seconds
+        stride = _QUICK_STRIDE if task.quick else 1
+        slots[PHASE] = IDLE if task.quick else CALLING
         for start in range(0, len(items), stride):
             slots[OFFSET] = start
             for item in items[start : start + stride]:

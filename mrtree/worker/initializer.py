@@ -44,7 +44,7 @@ class _Initialized(NamedTuple):
 _initialized: ContextVar[_Initialized] = ContextVar("mrtree initializer")
 
 
-class _Pickler(portable.Pickler):
+class _RecordingPickler(portable.PortablePickler):
     """Records the functions that it copies, and the globals that they use."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -62,8 +62,8 @@ class _Pickler(portable.Pickler):
         return reduced
 
 
-def _dump(value: Any) -> tuple[bytes, _Pickler]:
-    pickler = _Pickler(file := io.BytesIO())
+def _dump(value: Any) -> tuple[bytes, _RecordingPickler]:
+    pickler = _RecordingPickler(file := io.BytesIO())
     with portable.copying_unfinished_modules():
         pickler.dump(value)
         pickler.dump(pickler.copies)

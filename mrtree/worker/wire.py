@@ -106,6 +106,7 @@ class CallTask:
     shared: str | None = None  # the file that holds what `shared` made
     alone: bool = False  # no other task may share its worker
     clean: bool = False  # and no other task may have used that worker
+    seconds: float = 0.05  # after so long it ends early, so that its other items can be shared out
     quick: bool = False  # whether its calls are too quick to be worth showing on the cursor one by one
 
 

@@ -32,10 +32,11 @@ from mrtree.worker.messages import Died, Done
 from mrtree.worker.wire import CallTask, Definition, Parcel, Returned
 
 if TYPE_CHECKING:
-    from mrtree.pool.progress import Progress
+    from mrtree.pool.progress import MapProgress
     from mrtree.pool.saved_calls import SavedCalls
 
-_TASK_SECONDS = 0.02
+_SHORT_TASK, _LONG_TASK = 0.02, 0.2  # seconds
+_OVERRUN = 2.5  # a task that takes so many times longer than planned ends early
 _QUICK_CALL = 2e-6  # seconds
 _QUICK_MAP = 0.002  # seconds. A map with less work than this goes out in one task for each worker
 _TASK_BYTES = 2 << 20
@@ -44,7 +45,7 @@ _WINDOW_BYTES = 64 << 20
 _WINDOW_ITEMS = 64  # for each worker, where items are small
 
 
-class Batch(NamedTuple):
+class ItemResults(NamedTuple):
     """The results of some items, in no particular place among the others."""
 
     indices: Sequence[int]
@@ -61,10 +62,15 @@ class Ending(NamedTuple):
 
 @dataclass
 class Pace:
-    """What a function's latest task measured, for each item. The next map of that function starts from it."""
+    """What a function's latest tasks measured, for each item. Its next map may start from this."""
 
     seconds: float | None = None
     size: float = 1.0  # bytes, there and back
+    _calls: float = 0.0  # that `seconds` is the mean of. Older ones count for less
+
+    def add(self, seconds: float, calls: int) -> None:
+        earlier, self._calls = self._calls / 2, self._calls / 2 + calls
+        self.seconds = max((earlier * (self.seconds or 0) + seconds) / self._calls, 1e-9)
 
 
 class _LeafItems(NamedTuple):
@@ -74,7 +80,7 @@ class _LeafItems(NamedTuple):
     keys: Sequence[bytes]  # in the store, if the map has a name
 
 
-class Reader:
+class ItemReader:
     """Reads an iterable in a thread of its own, at most a window ahead of the results that were taken."""
 
     def __init__(self, items: Iterator[Any], wake: Callable[[], None]) -> None:
@@ -113,21 +119,21 @@ class Reader:
         self.has_room.set()
 
 
-class Mapping:
-    """`items` is a sequence, or a `Reader` of an iterable that may be endless."""
+class RunningMap:
+    """`items` is a sequence, or a `ItemReader` of an iterable that may be endless."""
 
     def __init__(
         self, id: int, definition: Definition, policy: Policy, chunksize: int | None, resources: ExitStack
     ) -> None:
         self.id, self._definition, self.policy, self._chunksize = id, definition, policy, chunksize
         self._resources = resources  # closed when it ends
-        self.items: Sequence[Any] | Reader = ()
+        self.items: Sequence[Any] | ItemReader = ()
         self.shared: str | None = None
         self.saved: SavedCalls | None = None
-        self.progress: Progress | None = None
+        self.progress: MapProgress | None = None
         self.module_paths: Iterable[str] = ()
         # The caller's end
-        self.outbox: SimpleQueue[Batch | Ending] = SimpleQueue()
+        self.outbox: SimpleQueue[ItemResults | Ending] = SimpleQueue()
         self.ended = threading.Event()
         self.discards = False  # nobody will read the results
         self.reads_all = False  # there is no window, since the caller is waiting for the end
@@ -209,24 +215,32 @@ class Mapping:
             self.shared,
             task.alone,
             task.clean,
+            _OVERRUN * self._task_seconds(),
             quick,
         )
+
+    def _task_seconds(self) -> float:
+        """Return how long a task should take. Long ones save messages, while much work is left."""
+        if isinstance(self.items, ItemReader):
+            return _SHORT_TASK
+        left = (len(self.items) - self._finished) * (self.pace.seconds or 0) / self._slots
+        return min(max(left / 20, _SHORT_TASK), _LONG_TASK)
 
     def _task_size(self) -> int:
         if self.policy.concurrency or self.policy.rate:
             return 1
         if self._chunksize or self.pace.seconds is None:
             return self._chunksize or 1
-        if isinstance(self.items, Reader):  # a slow call holds back the results of the others in its task
+        if isinstance(self.items, ItemReader):  # a slow call holds back the results of the others in its task
             share = min(self._finished // 16, _LAZY_TASK)
         else:
             parts = 1 if len(self.items) * self.pace.seconds < _QUICK_MAP else 4
             share = -(-len(self.items) // (parts * self._slots))
-        return max(1, int(min(share, _TASK_SECONDS / self.pace.seconds, _TASK_BYTES / self.pace.size)))
+        return max(1, int(min(share, self._task_seconds() / self.pace.seconds, _TASK_BYTES / self.pace.size)))
 
     def _set_window(self, workers: int) -> None:
         self._slots = slots = self.policy.concurrency or max(workers, 1)
-        if isinstance(reader := self.items, Reader):
+        if isinstance(reader := self.items, ItemReader):
             size = self._task_size()
             window: float = 2 * slots * size
             if self._finished:
@@ -242,7 +256,9 @@ class Mapping:
     def _add_leaf(self, size: int) -> None:
         """Add the next items to the scheduler, apart from those whose results are stored."""
         source = self.items
-        items = source.take(size) if isinstance(source, Reader) else source[self._read : self._read + size]
+        items = (
+            source.take(size) if isinstance(source, ItemReader) else source[self._read : self._read + size]
+        )
         indices: Sequence[int] = range(self._read, self._read + len(items))
         self._read += len(items)
         keys: Sequence[bytes] = ()
@@ -253,7 +269,7 @@ class Mapping:
                 raise _unpicklable(error) from error
             found = self.saved.look_up(keys)
             if found:
-                self._deliver(Batch([indices[at] for at in found], list(found.values())), reused=True)
+                self._deliver(ItemResults([indices[at] for at in found], list(found.values())), reused=True)
                 rest = [at for at in range(len(items)) if at not in found]
                 indices, keys = [indices[at] for at in rest], [keys[at] for at in rest]
                 items = [items[at] for at in rest]
@@ -278,7 +294,7 @@ class Mapping:
             raise message.value
         else:
             returned: Returned = message.value
-            self.pace.seconds = max(message.seconds / returned.calls, 1e-9)
+            self.pace.add(message.seconds, returned.calls)
             sent = (task.stop - task.start) // ITEM
             self.pace.size = size / sent + returned.values.size / returned.calls
             self._report(task, returned, now)
@@ -302,7 +318,7 @@ class Mapping:
                 if self.saved:
                     self.saved.save(leaf.keys[part], some)
                     some = list(map(pickle.loads, some))
-                self._deliver(Batch(leaf.indices[part], some))
+                self._deliver(ItemResults(leaf.indices[part], some))
             if failed := returned.failed.get(at):
                 self._exceptions[stop] = failed.exception
                 self._scheduler.failed(task.id, TaskFailure(stop, stop + ITEM, failed.cause), now)
@@ -313,9 +329,9 @@ class Mapping:
         name = f"item {leaf.indices[at]}: {reprlib.repr(leaf.items[at])}"
         exception = self._exceptions.pop(failure.start, b"")
         named = Failure("/", name, None, cause.error, traceback=cause.detail)
-        self._deliver(Batch([leaf.indices[at]], [None], named, exception))
+        self._deliver(ItemResults([leaf.indices[at]], [None], named, exception))
 
-    def _deliver(self, batch: Batch, reused: bool = False) -> None:
+    def _deliver(self, batch: ItemResults, reused: bool = False) -> None:
         self._finished += len(batch.values)
         if self.progress:
             self.progress.add(len(batch.values), reused, batch.failure)
@@ -325,7 +341,7 @@ class Mapping:
     def settle(self, ticks: bool) -> None:
         """End the map if it is finished or cancelled. If `ticks`, show its progress and save its results."""
         source = self.items
-        if isinstance(source, Reader):
+        if isinstance(source, ItemReader):
             is_whole, error = source.ended, source.error
             total = self._read + len(source.waiting)
         else:
@@ -340,7 +356,7 @@ class Mapping:
     def end(self, error: BaseException | None) -> None:
         if self.has_ended:
             return
-        if isinstance(self.items, Reader):
+        if isinstance(self.items, ItemReader):
             self.items.stop()
         try:
             with self._resources:
