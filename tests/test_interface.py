@@ -44,8 +44,8 @@ def test_the_names():
         (mrtree.run, "job inputs options"),
         (mrtree.mapreduce, "items mapper reducer combiner options"),
         (mrtree.scan, "items op options"),
-        (mrtree.map, "func items chunksize options"),
-        (mrtree.imap, "func items chunksize options"),
+        (mrtree.map, "f items chunksize options"),
+        (mrtree.imap, "f items chunksize options"),
         (mrtree.Pool, "processes initializer initargs maxtasksperchild options"),
         (mrtree.Pool.map, "self func iterable chunksize options"),
         (reducers.Reducer, "prepare combine present"),
@@ -88,7 +88,7 @@ def test_the_flags_and_the_librarys_options():
     }
     assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
     spelled = {f"--{field.name.replace('_', '-')}" for field in dataclasses.fields(Options)}
-    only_there = "--set --map --map-output --combine --reduce --merge --dry-run --progress --quiet --no-header"
+    only_there = "--set --map --combine --reduce --merge --dry-run --progress --quiet --no-header"
     assert spelled == {flag for flag in found["run"] if flag.startswith("--")} - set(only_there.split())
 
 

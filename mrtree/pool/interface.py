@@ -47,25 +47,23 @@ _INSTEAD = MappingProxyType(
 )
 
 
-def map(
-    func: Callable[..., R], items: Iterable[Any], chunksize: int | None = None, **options: Any
-) -> list[R]:
-    """Call `func` with each item, in worker processes, and return the results in order.
+def map(f: Callable[..., R], items: Iterable[Any], chunksize: int | None = None, **options: Any) -> list[R]:
+    """Call `f` with each item, in worker processes, and return the results in order.
 
     If calls fail, all the others finish, and then `Incomplete` is raised. With `name=`, finished calls are
     stored, and the same call again does only what is missing.
     """
     with Pool(**options) as pool:
-        return pool.map(func, items, chunksize)
+        return pool.map(f, items, chunksize)
 
 
 def imap(
-    func: Callable[..., R], items: Iterable[Any], chunksize: int | None = None, **options: Any
+    f: Callable[..., R], items: Iterable[Any], chunksize: int | None = None, **options: Any
 ) -> Results[R]:
     """Like `map`, but yield the results. Only a window of `items` is read ahead, so they may be endless."""
     with ExitStack() as on_error:
         pool = on_error.enter_context(Pool(**options))
-        results = pool.imap(func, items, chunksize)
+        results = pool.imap(f, items, chunksize)
         results.on_end = pool.terminate
         on_error.pop_all()
     return results
