@@ -162,6 +162,8 @@ def write_result(id: str, options: Options) -> None:
 
 def _no_result(job: StoredJob, options: Options) -> MrtreeError:
     id = job.record.id
+    if job.record.from_python and job.state != "running":
+        return MrtreeError(f"{id} was run from Python, and has no result to write. Make the same call again")
     if job.state == "running":
         return Incomplete(
             f"{id} is still running. Watch it: {summary.command(f'status {id}', options)}", id, []
