@@ -169,3 +169,35 @@ def test_dask_hosts_read_objects_and_members_without_the_jobs_folder(bucket, s3,
     s3.downloads()
     assert mr.pairs(*command) == [("sum", 3 * sum(range(30_000)) + 7)]
     assert downloaded(s3) == []
+
+
+def test_a_split_member_is_found_again_after_it_moves_in_its_tar(mr):
+    numbers = "".join(f"{number}\n" for number in range(60_000))
+    mr.write("job.py", LINES)
+    command = "run", "job.py", "a.tgz", "--members", "--split-size", "64K"
+    mr.write("a.tgz", archive("tgz", {"large": numbers}))
+    assert mr.pairs(*command) == [("sum", sum(range(60_000)))]
+    mr.write("a.tgz", archive("tgz", {"before": "7\n", "large": numbers}))
+    mr.write("job.py", LINES.replace("int(line)", "-int(line)"))
+    assert mr.pairs(*command) == [("sum", -7 - sum(range(60_000)))]
+
+
+def test_a_repaired_archive_is_resumed_as_its_members_and_a_renamed_one_is_not_mapped(mr):
+    mr.write("job.py", WORDS)
+    whole = archive("zip", {"a": "one", "b": "two"})
+    mr.write("in/x.zip", whole[:-9])
+    mr("run", "job.py", "in", "--members", "--name", "job", code=3)
+    mr.write("in/x.zip", whole)
+    assert (mr.pairs("resume", "job"), take_calls(mr)) == ([("one", 1), ("two", 1)], ["one", "two"])
+    (mr.folder / "in/x.zip").rename(mr.folder / "in/y.zip")
+    assert mr.pairs("run", "job.py", "in", "--members", "--name", "job") == [("one", 1), ("two", 1)]
+    assert take_calls(mr) == []
+
+
+def test_a_file_that_is_yielded_as_a_value_has_its_current_name(mr):
+    job = "Job(lambda file: [(file.text, file)], lambda key, files: files[0].name)"
+    mr.write("job.py", f"from mrtree import Job\njob = {job}")
+    path = mr.write("in/old", "text")
+    assert mr.pairs("run", "job.py", "in") == [("text", "in/old")]
+    path.rename(path.with_name("new"))
+    assert mr.pairs("run", "job.py", "in") == [("text", "in/new")]
