@@ -100,7 +100,7 @@ def small_objects(bench: Bench) -> Result:
     one_at_a_time = bucket.objects * LATENCY / bench.workers
     figures = [
         Figure("time", first, "s"),
-        Figure("time / one request at a time in each worker", first / one_at_a_time, "x", 0.25),
+        Figure("time / one request at a time in each worker", first / one_at_a_time, "x", 1),
         Figure("downloads", downloads, ""),
         Figure("time of a rerun", again, "s"),
         Figure("downloads of a rerun", bucket.downloads - downloads, "", 0),

@@ -23,7 +23,7 @@ from mrtree.errors import CallError
 from mrtree.sources import compression, members, stamps
 from mrtree.sources.local import read_range
 from mrtree.sources.members import PATH_BITS, Members
-from mrtree.sources.scratch import Scratch
+from mrtree.sources.scratch import ScratchFolder
 from mrtree.sources.source import BytesReader, Reader, Source, blocks_of, cause, pack, unpack
 from mrtree.sources.stamps import CHANGED, TAR_MEMBER, Stamp, Stamps
 from mrtree.sources.streams import HEAD, Window, container
@@ -52,7 +52,9 @@ def has_archive_suffix(name: str) -> bool:
 class Archives:
     """The `Source` of members. `source_of` gives the source of an archive itself, from its name."""
 
-    def __init__(self, source_of: Callable[[str], Source], scratch: Scratch, indexes: str | None) -> None:
+    def __init__(
+        self, source_of: Callable[[str], Source], scratch: ScratchFolder, indexes: str | None
+    ) -> None:
         self._source_of, self._scratch, self._indexes = source_of, scratch, indexes
         self._open: dict[str, _Zip | _Tar] = {}  # the most recently used is last
         self._lock = threading.Lock()
@@ -156,7 +158,7 @@ class Archives:
 class _Zip:
     """An open zip archive."""
 
-    def __init__(self, name: str, reader: Reader, scratch: Scratch) -> None:
+    def __init__(self, name: str, reader: Reader, scratch: ScratchFolder) -> None:
         self.stamp = reader.stamp
         self._name, self._scratch = name, scratch
         self._archive, self._files = members.open_zip(io.BufferedReader(Window(reader)), reader.stamp[0])
@@ -179,7 +181,7 @@ class _Zip:
 class _Tar:
     """An open tar archive."""
 
-    def __init__(self, name: str, reader: Reader, scratch: Scratch, compressed: bool) -> None:
+    def __init__(self, name: str, reader: Reader, scratch: ScratchFolder, compressed: bool) -> None:
         self.stamp = reader.stamp
         self._name, self._scratch, self._compressed = name, scratch, compressed
         self._stored = Window(reader)  # a Window closes its reader when it is dropped

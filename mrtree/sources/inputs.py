@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 
     from mrtree.sources.archive import Archives
     from mrtree.sources.remote import RemoteObjects
-    from mrtree.sources.scratch import Scratch
+    from mrtree.sources.scratch import ScratchFolder
 
 _SMALL = 4 << 20  # a remote object or a member up to this size is fetched whole, and once
-_AHEAD, _BYTES_AHEAD = 64, 32 << 20  # how far `prefetched` runs ahead
+_AHEAD, _BYTES_AHEAD = 40, 32 << 20  # how far `prefetched` runs ahead
 
 
 class Sources:
@@ -41,17 +41,17 @@ class Sources:
         self.local = LocalFiles()
         self._folders = scratch, indexes
         # The others are slow to import, and are made on first use.
-        self._scratch: Scratch | None = None
+        self._scratch: ScratchFolder | None = None
         self._remote: RemoteObjects | None = None
         self._archives: Archives | None = None
         self._lock = threading.RLock()
 
     @property
-    def scratch(self) -> Scratch:
-        from mrtree.sources.scratch import Scratch
+    def scratch(self) -> ScratchFolder:
+        from mrtree.sources.scratch import ScratchFolder
 
         with self._lock:
-            self._scratch = self._scratch or Scratch(self._folders[0])
+            self._scratch = self._scratch or ScratchFolder(self._folders[0])
             return self._scratch
 
     @property
@@ -240,7 +240,9 @@ def prefetched(inputs: Iterable[Input]) -> Iterator[Input]:
     try:
         for input in inputs:
             if input.stamp[3] == OBJECT and 0 < input.size <= _SMALL and input._data is None:
-                input._download = input._sources.remote.threads.submit(input._fetch)
+                remote = input._sources.remote
+                begun = remote.unclaimed.pop((input.name, input.stamp), None)
+                input._download = begun or remote.threads.submit(input._fetch)
             elif not waiting:
                 yield input
                 continue
@@ -252,6 +254,10 @@ def prefetched(inputs: Iterable[Input]) -> Iterator[Input]:
         while waiting:
             yield waiting.popleft()
     finally:
+        # A task may end before its last input. The same worker's next task often goes on from there.
+        if begun_for := [it for it in waiting if it._download and not it._download.cancel()]:
+            begun_for[0]._sources.remote.unclaimed = {
+                (it.name, it.stamp): it._download for it in begun_for if it._download
+            }
         for input in waiting:
-            if input._download and input._download.cancel():
-                input._download = None
+            input._download = None

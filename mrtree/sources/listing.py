@@ -75,7 +75,6 @@ class InputListing:
         self.has_stdin = any(origin.kind == "stdin" for origin in self._origins)
         if self.has_stdin and options.members:
             raise UsageError("--members cannot read an archive from stdin; save it to a file first")
-        self.is_remote = not values and all(is_url(origin.path) for origin in self._origins)
         # These are known after the last page.
         self.hidden = 0  # entries that were skipped for their leading dot
         self.filtered = 0  # files that were named as arguments, and that a filter left out

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from mrtree.errors import CallError, MrtreeError
 from mrtree.sources import stores, urls
@@ -22,6 +22,7 @@ class RemoteObjects:
 
     def __init__(self) -> None:
         self.threads = ThreadPoolExecutor(stores.IN_FLIGHT, "mrtree-request")
+        self.unclaimed: dict[tuple[str, Stamp], Future[bytes]] = {}  # see `inputs.prefetched`
         self._stores: dict[str, stores.Store] = {}
         self._lock = threading.Lock()
 

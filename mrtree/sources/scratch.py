@@ -15,7 +15,7 @@ from mrtree.errors import CallError, MrtreeError
 from mrtree.text import printable
 
 
-class Scratch:
+class ScratchFolder:
     """A scratch folder. Without a path, a temporary one is made on first use and removed by `close`."""
 
     def __init__(self, path: str | None) -> None:

@@ -94,8 +94,11 @@ class S3:
         s3fs = _require("s3fs", url)
         from fsspec.config import conf
 
-        # Passing config_kwargs would otherwise drop those in the user's fsspec configuration.
-        config = {"max_pool_connections": IN_FLIGHT + 8, **conf.get("s3", {}).get("config_kwargs", {})}
+        config = {
+            "max_pool_connections": IN_FLIGHT + 8,
+            "user_agent": "mrtree",  # botocore would build its own twice for each request, which is slow
+            **conf.get("s3", {}).get("config_kwargs", {}),  # the user's, which these would otherwise replace
+        }
         # fsspec shares one client among equal arguments. `max_paths` has no effect without the cache of
         # listings, and is here so that a process whose AWS variables change gets a new client.
         variables = tuple(sorted(pair for pair in os.environ.items() if pair[0].startswith("AWS_")))

@@ -153,6 +153,28 @@ def test_small_objects_are_fetched_many_at_once_and_once_each(bucket, s3, source
     assert not together.broken
 
 
+def test_downloads_that_a_task_began_serve_the_next_task(bucket, s3, sources):
+    names = [f"{bucket}/{number}" for number in range(10)]
+    for name in names:
+        s3.put(name, name)
+    packed = inputs.stat(names, None, sources).packed
+    together = threading.Barrier(10, timeout=30)
+    s3.fault = lambda request: together.wait() and None
+    first_task = listed_files(names, None, packed, None, sources)
+    assert next(first_task).text == names[0]
+    del first_task
+    assert [it.text for it in listed_files(names[1:], None, packed[48:], None, sources)] == names[1:]
+    assert len(s3.downloads()) == 10
+
+
+def test_a_connection_that_keeps_dropping_stops_the_job(bucket, s3, listed):
+    s3.put(f"{bucket}/a", "some text")
+    [file] = listed(bucket).values()
+    s3.fault = lambda request: "drop"
+    with pytest.raises(MrtreeError, match="the connection broke 5 times"):
+        _ = file.text
+
+
 def test_the_path_of_an_object_is_a_copy_that_lasts_for_the_call(bucket, s3, listed):
     packed = gzip.compress(b"text")
     s3.put(f"{bucket}/d/a.txt.gz", packed)

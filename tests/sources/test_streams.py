@@ -7,10 +7,11 @@ import sys
 import pytest
 from support.reading import arguments, open_item, outcome, stamp_of
 
+from mrtree import formats
 from mrtree.errors import CallError
-from mrtree.formats import readers
 from mrtree.plan.stage import Reading
 from mrtree.sources.file import File, listed_file
+from mrtree.sources.inputs import Input
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -90,7 +91,7 @@ def test_a_growing_file_is_read_to_its_listed_size(save):
     files, stamp = [listed(path) for _ in range(3)], stamp_of(path)
     save("a.log", "a\nb\nc\n")
     assert files[0].text == files[1].open().read() == files[2].bytes.decode() == "a\nb\n"
-    opened = readers.read("a.log", str(path), stamp, None, "line", Reading(), 0, None, 1)
+    opened = formats.read(Input("a.log", str(path), stamp), None, "line", Reading(), 0, None, 1, None)
     assert [batch.arguments for batch in opened.batches] == [["a", "b"]]
 
 
@@ -102,7 +103,7 @@ def test_a_rewritten_file_fails(save, content):
     with pytest.raises(CallError, match="changed during the run"):
         _ = file.text
     with pytest.raises(CallError, match="changed during the run"):
-        readers.read("a.log", str(path), stamp, None, "line", Reading(), 0, None, 1)
+        formats.read(Input("a.log", str(path), stamp), None, "line", Reading(), 0, None, 1, None)
 
 
 @pytest.mark.parametrize("encoding", [None, "utf-16", "utf-16-le"])
