@@ -218,8 +218,9 @@ def _call(
     options = call.options
     if call.setup or call.shared:
         raise UsageError(f"{caller} takes no option setup or shared; they are fields of the Job")
-    if options.format and not options.output:
-        raise UsageError("format needs an output")
+    for name in "format", "raw_cells", "shard_size":
+        if getattr(options, name) and not (options.output or (options.map_output and name != "shard_size")):
+            raise UsageError(f"{name} needs an output")
     with ExitStack() as stack:
         make_engine = None if workers else stack.enter_context(engines.started(options, call.client))
 
@@ -294,16 +295,12 @@ def pickling(what: str) -> Iterator[None]:
 
 
 def _spec(caller: str, build: Build, options: Options, workers: PoolWorkers | None) -> JobSpec:
-    from mrtree.blocks import codec, portable
+    from mrtree.blocks import portable
     from mrtree.plan.stage import JobSpec
 
     with pickling("the job"):
         payload, modules = workers.dumps(build) if workers else portable.dumps(build)
-        version = (
-            portable.version(build, codec.MOVED) + (workers.version() if workers else b"")
-            if options.name
-            else b""
-        )
+        version = portable.version(build) + (workers.version() if workers else b"") if options.name else b""
     return JobSpec("pickle", caller, payload=payload, modules=modules, version=version)
 
 
