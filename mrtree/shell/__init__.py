@@ -4,7 +4,7 @@ placeholders  `{}` and the rest, and their variables     syntax        parses a 
 dependencies  finds what a command names                 parsing       both of those, as plain data
 command       runs one command                           mapping       one call of --map
 streaming     key<TAB>value lines, as in Hadoop          merging       --merge, a combiner of whole files
-sweeps        the combinations of `:::`
+sweeps        the combinations of `:::`                  process       a child process and its pipes
 """
 
 from __future__ import annotations
@@ -32,10 +32,6 @@ def load(settings: Mapping[str, str], options: Options, payload: bytes = b"") ->
     commands = _Commands(settings, pickle.loads(payload) if payload else {})
     plan = _plan(settings, options, commands)
     return plan, payload or pickle.dumps(commands.parsed)
-
-
-def build(settings: Mapping[str, str], options: Options) -> Plan:
-    return load(settings, options)[0]
 
 
 class _Commands:

@@ -1,16 +1,14 @@
-"""Runs one shell command. It stays in its worker's process group, and so is stopped with the worker."""
+"""Runs one shell command, and turns its exit code and stderr into a result or a failure."""
 
 from __future__ import annotations
 
 import errno
 import os
 import re
-import select
 import shutil
-import subprocess
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain
@@ -18,10 +16,10 @@ from typing import NamedTuple
 
 from mrtree.blocks.held import Blob
 from mrtree.errors import CallError, MrtreeError
+from mrtree.shell.process import CommandProcess, inheritable_descriptors
 from mrtree.worker import context
 from mrtree.worker.errors import ended_with
 
-_PIPE_BLOCK = 1 << 16
 _STORED_BLOCK = 1 << 20
 _STDERR_KEPT = 1 << 14  # bytes, from its end
 _CUT_OFF = 141  # 128 + SIGPIPE
@@ -55,45 +53,37 @@ class Command:
         errors = _Stderr()
         with self._start(stdin is not None, variables, files) as process:
             if call := context.current.get(None):
-                call.on_timeout = partial(_kill, process)
-            try:
-                yield from _exchange(process, iter(stdin or ()), errors)
-            except BaseException:
-                _kill(process)
-                raise
-        if process.returncode:
-            raise self._failure(process.returncode, errors.text())
+                call.on_timeout = process.kill
+            yield from process.exchange(stdin or (), errors.add)
+        if process.exit_code:
+            raise self._failure(process.exit_code, errors.text())
         if printed := errors.text():
             sys.stderr.write(printed)
         for name, amount in errors.counters.items():
             context.count(name, amount)
 
-    def _start(
-        self, has_stdin: bool, variables: Mapping[str, str], files: Sequence[str]
-    ) -> subprocess.Popen[bytes]:
-        start: Callable[..., subprocess.Popen[bytes]] = partial(  # type: ignore[assignment]
-            subprocess.Popen,
-            bufsize=0,
-            stdin=subprocess.PIPE if has_stdin else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=self._environment | {name.encode(): os.fsencode(it) for name, it in variables.items()},
-        )
+    def _start(self, has_stdin: bool, variables: Mapping[str, str], files: Sequence[str]) -> CommandProcess:
+        how = self._environment | dict(variables), has_stdin, self._inherited
         if self._program:  # starting bash takes about as long as a short command does
             words = [
                 "".join(variables[piece] if at % 2 else piece for at, piece in enumerate(word))
                 for word in self.parsed.words
             ]
             with suppress(OSError):  # bash will say why, or run a script that has no #! line
-                return start(words, executable=self._program)
-        return start([self._bash, "-o", "pipefail", "-c", self.parsed.script, "bash", *files])
+                return CommandProcess(self._program, words, *how)
+        words = [self._bash, "-o", "pipefail", "-c", self.parsed.script, "bash", *files]
+        return CommandProcess(self._bash, words, *how)
 
     @cached_property
-    def _environment(self) -> dict[bytes, bytes]:
-        added = dict(self.parsed.functions)
-        if os.path.realpath(os.environ.get("PWD", "/")) != os.getcwd():  # bash would correct it too
-            added["PWD"] = os.getcwd()
-        return {**os.environb, **{os.fsencode(name): os.fsencode(value) for name, value in added.items()}}
+    def _environment(self) -> dict[str, str]:
+        environment = {name: value for name, value in os.environ.items() if name} | self.parsed.functions
+        if os.path.realpath(environment.get("PWD", "/")) != os.getcwd():  # bash would correct it too
+            environment["PWD"] = os.getcwd()
+        return environment
+
+    @cached_property
+    def _inherited(self) -> list[int]:
+        return inheritable_descriptors()
 
     @cached_property
     def _program(self) -> str | None:
@@ -135,48 +125,6 @@ class _Stderr:
 
     def text(self) -> str:
         return (self._lines + self._rest).decode(errors="backslashreplace")
-
-
-def _exchange(process: subprocess.Popen[bytes], stdin: Iterator[bytes], errors: _Stderr) -> Iterator[bytes]:
-    """Write a process's stdin and read its stdout and stderr at once, so that no pipe fills."""
-    assert process.stdout and process.stderr
-    poller, stdout = select.poll(), process.stdout.fileno()
-    reading = {stdout, process.stderr.fileno()}
-    for fd in reading:
-        poller.register(fd, select.POLLIN)
-    if process.stdin:
-        os.set_blocking(process.stdin.fileno(), False)
-        poller.register(process.stdin, select.POLLOUT)
-    unsent, chunks = memoryview(b""), filter(None, stdin)
-    while reading or (process.stdin and not process.stdin.closed):
-        for fd, _ in poller.poll():
-            if fd not in reading:
-                unsent = unsent or memoryview(next(chunks, b""))
-                with suppress(BrokenPipeError):  # it has read all that it wants
-                    if unsent:
-                        unsent = unsent[os.write(fd, unsent[:_PIPE_BLOCK]) :]
-                        continue
-                poller.unregister(fd)
-                assert process.stdin
-                process.stdin.close()
-            elif not (data := os.read(fd, _PIPE_BLOCK)):
-                poller.unregister(fd)
-                reading.remove(fd)
-            elif fd == stdout:
-                yield data
-            else:
-                errors.add(data)
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    """Kill a command and every process that it started."""
-    import psutil
-
-    with suppress(psutil.Error):
-        root = psutil.Process(process.pid)
-        for each in [root, *root.children(recursive=True)] if process.returncode is None else ():
-            with suppress(psutil.Error):
-                each.kill()
 
 
 def in_parts(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
