@@ -1,4 +1,4 @@
-"""Text that is safe to show, and sizes, times and rates as people read and write them."""
+"""Makes text safe to show, and formats and parses sizes, times and rates."""
 
 import os
 import re
@@ -19,17 +19,17 @@ def _escape(match: re.Match[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` as one line that a terminal shows and does not obey."""
+    """Return `text` as one line with its control characters escaped, so that a terminal only shows it."""
     return _UNSAFE.sub(_escape, text)
 
 
 def printable_lines(text: str) -> str:
-    """Like `printable`, but line breaks stay."""
+    """Return `text` with its control characters escaped, except for line breaks."""
     return "\n".join(printable(line.expandtabs()) for line in text.replace("\r\n", "\n").split("\n"))
 
 
 def shorten(text: str, limit: int) -> str:
-    """`text` without its middle, if it is longer than `limit`."""
+    """Return `text` with its middle replaced by an ellipsis if it is longer than `limit`."""
     if len(text) <= limit:
         return text
     tail = (limit - 1) // 2
@@ -37,21 +37,23 @@ def shorten(text: str, limit: int) -> str:
 
 
 def span(first: str, last: str) -> str:
-    """`docs/a.txt … z.txt`: two names, the second without the folders that it shares with the first."""
+    """Return a range of names such as `docs/a.txt … z.txt`, in which shared folders appear only once."""
     rest = last.removeprefix(shared_folder(first, last))
     return printable(first if first == last else f"{first} … {rest}")
 
 
 def shared_folder(first: str, last: str) -> str:
-    """With its last slash, as both spell it."""
+    """Return the folder that both names start with, including its last slash."""
     return first[: os.path.commonprefix([first, last]).rfind("/") + 1]  # noqa: RUF071
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, such as `1 file` or `2,000 files`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def size(number: float) -> str:
+    """Return a number of bytes in a form such as `1.5 MB`."""
     for unit in ("B", "KB", "MB", "GB"):
         if number < 1024:
             return f"{number:.1f} {unit}" if number < 10 and unit != "B" else f"{number:.0f} {unit}"
@@ -60,6 +62,7 @@ def size(number: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Return a time in a form such as `0.4s`, `2m05s` or `1h30m`."""
     if seconds < 9.95:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)
@@ -69,6 +72,7 @@ def duration(seconds: float) -> str:
 
 
 def brief_repr(value: object) -> str:
+    """Return a value's `repr`, shortened to fit in a message."""
     return shorten(repr(value), 200)
 
 
@@ -88,7 +92,7 @@ _SECONDS = {
 
 
 def parse_size(value: int | str, option: str) -> int:
-    """Bytes, from `65536`, `64K`, `400M` or `2G`."""
+    """Return the bytes in a size such as `65536`, `64K`, `400M` or `2G`."""
     match = re.fullmatch(_NUMBER + r"(?:([kmgt])i?)?b?\s*", str(value).lower())
     size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
     if size < 1:
@@ -97,7 +101,7 @@ def parse_size(value: int | str, option: str) -> int:
 
 
 def parse_duration(value: float | str, option: str) -> float:
-    """Seconds, from `30`, `90s`, `5m`, `12h` or `30d`."""
+    """Return the seconds in a time such as `30`, `90s`, `5m`, `12h` or `30d`."""
     match = re.fullmatch(_NUMBER + r"([a-z]*)\s*", str(value).lower())
     if not match or (match[2] or "s") not in _SECONDS:
         raise UsageError(f"{option} must be a time such as 30s, 5m, 12h or 30d, not {value!r}")
@@ -105,7 +109,7 @@ def parse_duration(value: float | str, option: str) -> float:
 
 
 def parse_rate(value: float | str) -> float:
-    """Calls per second, from `10/s`, `600/min` or `5/10s`."""
+    """Return the calls a second in a rate such as `10/s`, `600/min` or `5/10s`."""
     match = re.fullmatch(rf"{_NUMBER}(?:/(?:{_NUMBER})?\s*([a-z]+)\s*)?", str(value).lower())
     if not match or (match[3] or "s") not in _SECONDS or not float(match[1]) or not float(match[2] or 1):
         raise UsageError(f"rate must be like 10/s, 600/min or 1000/h, not {value!r}")
@@ -119,10 +123,12 @@ class Tolerance(NamedTuple):
     percent: float = 0.0
 
     def allowed(self, total: int) -> int:
+        """Return how many of `total` calls may fail."""
         return self.calls + int(round(total * self.percent / 100, 6))
 
 
 def parse_tolerance(value: int | str) -> Tolerance:
+    """Parse a count such as `10`, or a share such as `0.5%`."""
     if match := re.fullmatch(r"\s*(\d+)\s*", str(value)):
         return Tolerance(calls=int(match[1]))
     if (match := re.fullmatch(_NUMBER + r"%\s*", str(value))) and float(match[1]) <= 100:

@@ -35,7 +35,7 @@ class ParsedCommand(NamedTuple):
     words: tuple[tuple[str, ...], ...]  # if it needs no shell; see `Script.plain_words`
     placeholders: frozenset[str]
     numbers: frozenset[str]  # the placeholders that stand in arithmetic
-    functions: dict[str, str]  # exported functions as they are to run, by the variable that holds each
+    exported: dict[str, str]  # the variables and functions that it names, which a Dask worker may lack
     numbered: bool  # whether it may read the number of its input
 
 
@@ -76,7 +76,7 @@ class Command:
 
     @cached_property
     def _environment(self) -> dict[str, str]:
-        environment = {name: value for name, value in os.environ.items() if name} | self.parsed.functions
+        environment = {name: value for name, value in os.environ.items() if name} | self.parsed.exported
         if os.path.realpath(environment.get("PWD", "/")) != os.getcwd():  # bash would correct it too
             environment["PWD"] = os.getcwd()
         return environment

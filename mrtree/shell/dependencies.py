@@ -62,8 +62,12 @@ class Names:
             self.variables.add("BASH_ENV")
             self._add_file(startup, {}, is_shell=True)
 
+    def users_variables(self) -> set[str]:
+        """Return the named variables that neither mrtree nor bash sets."""
+        return {name for name in self.variables if not _SET_FOR_THE_COMMAND.fullmatch(name)}
+
     def dependencies(self) -> tuple[Dependency, ...]:
-        names = sorted(name for name in self.variables if not _SET_FOR_THE_COMMAND.fullmatch(name))
+        names = sorted(self.users_variables())
         files = sorted(path for path in self._files if os.path.abspath(path) not in self._written)
         return (
             *(deps.Variable(name) for name in [*names, *sorted(self.functions)] if name != "PWD"),

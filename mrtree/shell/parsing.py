@@ -14,6 +14,7 @@ from mrtree.shell.dependencies import Names
 from mrtree.shell.syntax import Script
 
 _INPUT_NUMBER = re.compile(r"\{#\}|PARALLEL_SEQ|mapred\w*_(partition|(task|tip|attempt)_id)")
+_OF_THE_MACHINE = frozenset(["PATH", "HOME", "PWD", "TMPDIR", "USER", "LOGNAME", "HOSTNAME", "SHELL"])
 _CHANGES_BASH = ("BASH_ENV", "SHELLOPTS", "BASHOPTS")
 
 
@@ -37,7 +38,8 @@ def parse(
         () if needs_bash else script.plain_words(),
         used,
         frozenset(edit.in_arithmetic for edit in edits if edit.in_arithmetic),
-        {name: it.rewritten(it.edits()).partition(" ")[2] for name, it in names.functions.items()},
+        {name: os.environ[name] for name in names.users_variables() - _OF_THE_MACHINE if name in os.environ}
+        | {name: it.rewritten(it.edits()).partition(" ")[2] for name, it in names.functions.items()},
         numbered=any(map(_INPUT_NUMBER.search, [text, *names.variables])),
     )
     # Release 0.1 could take the wrong branch in these commands, so its results for them are not reused.
