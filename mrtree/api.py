@@ -295,12 +295,16 @@ def pickling(what: str) -> Iterator[None]:
 
 
 def _spec(caller: str, build: Build, options: Options, workers: PoolWorkers | None) -> JobSpec:
-    from mrtree.blocks import portable
+    from mrtree.blocks import codec, portable
     from mrtree.plan.stage import JobSpec
 
     with pickling("the job"):
         payload, modules = workers.dumps(build) if workers else portable.dumps(build)
-        version = portable.version(build) + (workers.version() if workers else b"") if options.name else b""
+        version = (
+            portable.version(build, codec.MOVED) + (workers.version() if workers else b"")
+            if options.name
+            else b""
+        )
     return JobSpec("pickle", caller, payload=payload, modules=modules, version=version)
 
 

@@ -12,7 +12,7 @@ import io
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial
@@ -23,9 +23,10 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import cloudpickle
 from xxhash import xxh3_128_digest
 
-from mrtree.blocks.pickling import MOVED, PROTOCOL
+PROTOCOL = 5
 
 ClassName = tuple[str, str]  # a scope, and a qualified name
+Renames = Mapping[tuple[str, str], tuple[str, str]]  # (module, name), then and now
 
 
 class _Registry:
@@ -121,9 +122,9 @@ class _HashingPickler(PortablePickler):
     A class or function of mrtree's that has moved is written under its first name, so the hash stays.
     """
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, moved: Renames) -> None:
         super().__init__(file)
-        self._first_names = {now: then for then, now in MOVED.items()}
+        self._moved, self._first_names = moved, {now: then for then, now in moved.items()}
         self._next_strings: list[str] = []
 
     def reducer_override(self, obj: Any) -> Any:
@@ -138,7 +139,9 @@ class _HashingPickler(PortablePickler):
     def persistent_id(self, obj: Any) -> bytes | None:
         if type(obj) is str:
             return (self._next_strings.pop(0) if self._next_strings else obj).encode(errors="surrogatepass")
-        return b"".join(sorted(map(_hash, obj))) if type(obj) in (set, frozenset) else None
+        return (
+            b"".join(sorted(_hash(it, self._moved) for it in obj)) if type(obj) in (set, frozenset) else None
+        )
 
 
 class _DataPickler(pickle.Pickler):
@@ -220,10 +223,10 @@ def dumps_class(cls: type) -> bytes:
     return dumps(cls)[0]
 
 
-def version(value: Any) -> bytes:
-    """Return a hash that is the same wherever the code and the data are."""
+def version(value: Any, moved: Renames) -> bytes:
+    """Return a hash that is the same wherever the code and the data are. `moved` is `codec.MOVED`."""
     with copying_unfinished_modules():
-        return _hash(value)
+        return _hash(value, moved)
 
 
 def versions(values: Iterable[Any]) -> list[bytes]:
@@ -250,10 +253,10 @@ class _ContentPickler(_HashingPickler):
 def _content_hash(value: Any) -> bytes:
     if type(value) in (int, float, str, bytes):
         return xxh3_128_digest(pickle.dumps(value, PROTOCOL))
-    _ContentPickler(file := io.BytesIO()).dump(value)
+    _ContentPickler(file := io.BytesIO(), {}).dump(value)
     return xxh3_128_digest(file.getbuffer())
 
 
-def _hash(value: Any) -> bytes:
-    _HashingPickler(file := io.BytesIO()).dump(value)
+def _hash(value: Any, moved: Renames) -> bytes:
+    _HashingPickler(file := io.BytesIO(), moved).dump(value)
     return xxh3_128_digest(file.getvalue())
