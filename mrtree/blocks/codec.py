@@ -16,17 +16,15 @@ from collections import defaultdict, namedtuple
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial, reduce
-from types import FunctionType
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from xxhash import xxh3_128
 
 from mrtree.blocks import packed
 from mrtree.blocks.kernel import compiled
-from mrtree.blocks.pickling import MOVED as MOVED
-from mrtree.blocks.pickling import PROTOCOL as PROTOCOL
-from mrtree.blocks.pickling import is_being_imported as is_being_imported
 
+PROTOCOL = 5
 KERNEL = compiled("mrtree.blocks._kernel")  # None where the Python twins are in use
 
 _HEAP_TYPE = 1 << 9  # in the `__flags__` of a class that is not built into Python
@@ -78,6 +76,11 @@ class SpilledValue:
 
     def __len__(self) -> int:
         return sum(part[1] if type(part) is tuple else len(part) for part in self.parts)
+
+
+def is_being_imported(module: object) -> bool:
+    """Return whether a module's own code is still running."""
+    return type(module) is ModuleType and getattr(vars(module).get("__spec__"), "_initializing", False)
 
 
 def _can_be_imported(thing: type | FunctionType) -> bool:
@@ -136,6 +139,18 @@ class _Copied:
         from mrtree.blocks.portable import dumps
 
         return pickle.loads, (dumps(self._function)[0],)
+
+
+# The rename table: classes that stored pickles name by an earlier home, as (module, name) then and now.
+MOVED = MappingProxyType(
+    {
+        ("mrtree.inputs.file", "File"): ("mrtree.sources.file", "File"),
+        ("mrtree.inputs.file", "Chunk"): ("mrtree.sources.file", "Chunk"),
+        ("mrtree.tasks.services", "Source"): ("mrtree.worker.context", "SourceInfo"),
+        ("mrtree.tasks.services", "source"): ("mrtree.worker.context", "source"),
+        ("mrtree.llm.summary.notes", "_Note"): ("mrtree.llm.summary", "Note"),
+    }
+)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -77,9 +77,8 @@ class RunWriter:
             weights = [0, *accumulate([len(value) if type(value) is list else 1 for value in values])]
         start = 0
         while start < len(keys):
-            stop = min(
-                max(bisect_right(weights, weights[start] + self._room) - 1, start + 1), start + PICKLED_ROWS
-            )
+            last_that_fits = bisect_right(weights, weights[start] + self._room) - 1
+            stop = min(max(last_that_fits, start + 1), start + PICKLED_ROWS)
             if stop == len(keys) and not everything and weights[stop] - weights[start] < self._room:
                 break
             size = self._write(keys[start:stop], values[start:stop])
