@@ -5,36 +5,34 @@ import signal
 from support.calls import NOTE_CALL, take_calls
 from support.cli import wait_for
 
-import mrtree
+HASTY = """
 from mrtree import Job, reducers
 from mrtree.worker import reduce
 
+reduce._LONGEST = 0.0
 
 def numbers(file):
     return [(int(word), 1) for word in file.text.split()]
-
 
 def fussy_sum(key, values):
     if key == 3 and len(values) > 1:
         raise ValueError("not this key")
     return sum(values)
 
+fussy = Job(numbers, combiner=fussy_sum)
+chain = Job(numbers, reducers.mean).then(Job(lambda key, value: [(key % 2, 2 * value)], reducers.sum))
+"""
 
-def doubled(key, value):
-    yield key % 2, 2 * value
 
-
-def test_a_merge_that_ends_after_every_key_loses_and_repeats_none(tmp_path, monkeypatch):
-    monkeypatch.setattr(reduce, "_LONGEST", 0.0)
-    (folder := tmp_path / "in").mkdir()
+def test_a_merge_that_ends_after_every_key_loses_and_repeats_none(mr):
     for name in "abcde":
-        (folder / name).write_text("0 1 2 3 4 5 6")
-    options = {"engine": "inline", "leaf_size": 1, "fan_in": 2, "state_dir": tmp_path / "state"}
-    fussy = mrtree.run(Job(numbers, combiner=fussy_sum), folder, allow_incomplete=True, **options)
-    assert list(fussy.items()) == [(key, 5) for key in (0, 1, 2, 4, 5, 6)]
-    assert {failure.key for failure in fussy.failures} == {"3"}
-    chain = Job(numbers, reducers.mean).then(Job(doubled, reducers.sum))
-    assert dict(mrtree.run(chain, folder, **options)) == {0: 8.0, 1: 6.0}
+        mr.write(f"in/{name}", "0 1 2 3 4 5 6")
+    mr.write("job.py", HASTY)
+    options = "in", "--leaf-size=1", "--fan-in=2"
+    for _ in range(2):  # the second time, from the stored parts
+        rows = mr.pairs("run", "job.py:fussy", *options, "--allow-incomplete", code=3)
+        assert rows == [(key, 5) for key in (0, 1, 2, 4, 5, 6)]
+    assert mr.pairs("run", "job.py:chain", *options) == [(0, 8.0), (1, 6.0)]
 
 
 def test_resume_does_not_repeat_the_slow_keys_of_an_interrupted_merge(mr):
