@@ -1,4 +1,4 @@
-"""Imports point one way, and what decides does no I/O."""
+"""The scheduler does no I/O, and a run imports nothing heavy. `lint-imports` checks the layers."""
 
 import ast
 import subprocess
@@ -20,7 +20,8 @@ def imports(path):
 
 
 def test_planning_has_no_io_and_no_clock():
-    pure = "__future__ bisect collections dataclasses heapq importlib inspect itertools math mrtree typing xxhash"
+    pure = "__future__ bisect collections dataclasses heapq importlib inspect itertools math typing"
+    pure += " mrtree xxhash"
     for path in (ROOT / "mrtree/plan").glob("*.py"):
         assert {name.split(".")[0] for name in imports(path)} <= set(pure.split()), path
 

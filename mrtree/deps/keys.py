@@ -37,7 +37,7 @@ class ItemFacts(NamedTuple):
     content_kind: int = 0  # how they were: CONTENT or BYTES
 
     def key(self, reads: int) -> bytes | None:
-        """Return the hash of the facts that `reads` names, or None if that needs content that is not known."""
+        """Return the hash of the facts that `reads` names, or None if they include unknown content."""
         if reads & BY_CONTENT not in (0, self.content_kind):
             return None
         parts = (
@@ -88,7 +88,7 @@ class ShardKeys(NamedTuple):
     root_form: str
 
     def shard(self, level: int, is_root: bool, content: bytes) -> bytes:
-        """Return a shard's key. `content` is the key of a leaf's items, or its children's identities joined."""
+        """Return a shard's key. `content` is the key of a leaf's items, or the children's identities."""
         return cache_key(*self.version, self.form, self.root_form if is_root else "", level, content)
 
     def checkpoint_prefix(self, first_item: bytes) -> bytes:

@@ -37,6 +37,7 @@ __all__ = [
     "Split",
     "check",
     "line_of",
+    "manifest_rows",
     "mode",
     "read",
     "settings",
@@ -89,3 +90,10 @@ def settings(name: str, each: str, reading: Reading) -> tuple[Any, ...]:
     from mrtree.formats.registry import name_settings
 
     return each, *name_settings(name), *vars(reading).values(), *REVISION.values()
+
+
+def manifest_rows(*arguments: Any) -> Any:
+    """Call `manifests.rows`, which is imported only for a manifest that is a table or JSON."""
+    from mrtree.formats import manifests
+
+    return manifests.rows(*arguments)

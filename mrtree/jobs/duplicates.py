@@ -1,4 +1,7 @@
-"""The built-in job `duplicates`: files with the same bytes. Only those that share their size with another are read."""
+"""The built-in job `duplicates`: files with the same bytes.
+
+Only those that share their size with another are read.
+"""
 
 import hashlib
 import os

@@ -165,7 +165,7 @@ def _in_any_case(wanted: str, names: tuple[str, ...]) -> str:
 
 
 def similar_groups(rows: Iterable[tuple[Any, Any]]) -> Iterator[str]:
-    """Yield a notice if some groups differ only in case, spacing, Unicode form or the spelling of a number."""
+    """Yield a notice if some groups differ only in case, spacing, Unicode form or a trailing .0."""
     first: dict[Any, Any] = {}
     pairs = []
     for key, _ in islice(rows, _COMPARED_GROUPS):

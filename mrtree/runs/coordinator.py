@@ -81,7 +81,7 @@ class Coordinator:
     # Running a stage
 
     def run_stage(self, stage: StageRun, scan: Scan | None, listed: Callable[[], None]) -> None:
-        """Run a stage to its end. If its leaves come from `scan`, call `listed` when the listing has ended."""
+        """Run a stage to its end. If its leaves come from `scan`, call `listed` when the listing ends."""
         self._stage, self._scan, self._shared, self._has_stored_calls = stage, scan, None, False
         self._unreported_calls.clear()
         scheduler, is_listed = stage.scheduler, scan is None
@@ -115,7 +115,7 @@ class Coordinator:
             stage.scheduler.close()
 
     def _dispatch(self, stage: StageRun) -> None:
-        """Fill the workers. Probing goes first, so that the tree is soon known, but one worker maps meanwhile."""
+        """Fill the workers. Probing goes first, so that the tree is soon known, but one worker maps."""
         engine, scheduler = self._engine, stage.scheduler
         while engine.has_room():
             maps_first = engine.size > 1 and not scheduler.running
@@ -169,7 +169,7 @@ class Coordinator:
         what: str = "writing the output",
         deaths: int = _DEATHS,
     ) -> Iterator[Any]:
-        """Call a function of mrtree's own in the workers, a few calls ahead, and yield the results in order."""
+        """Call a function of mrtree's own in the workers, a few calls ahead; yield the results in order."""
         results: dict[int, Any] = {}
         again: deque[ScanTask] = deque()
         lost: Counter[int] = Counter()

@@ -1,4 +1,4 @@
-"""A run's failures, named by input and line. They are read from the store as needed: there can be millions."""
+"""A run's failures, named by input and line. There can be millions, so they stay in the store."""
 
 from __future__ import annotations
 

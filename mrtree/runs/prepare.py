@@ -23,7 +23,7 @@ from mrtree.store.jobs import state_folder
 
 @dataclass(frozen=True)
 class Prepared:
-    """A job that is ready to run. Its inputs come from one of `listing`, `manifest`, `pages` and `objects`."""
+    """A job that is ready to run. Its inputs come from `listing`, `manifest`, `pages` or `objects`."""
 
     loaded: LoadedJob
     options: Options
@@ -111,19 +111,13 @@ def listing_of(loaded: LoadedJob, arguments: Sequence[str], options: Options) ->
             values=formats.mode(loaded.plan.stages[0].each).values,
             never=[state, *(delivery.output_paths(output) if output else ())],
             spool=spool,
-            read_rows=_manifest_rows,
+            read_rows=formats.manifest_rows,
         )
     except BaseException:
         _remove_copies(spool)
         raise
     weakref.finalize(listing, _remove_copies, spool)
     return listing
-
-
-def _manifest_rows(*arguments: Any) -> Any:
-    from mrtree.formats.manifests import rows
-
-    return rows(*arguments)
 
 
 def _remove_copies(spool: str) -> None:

@@ -214,7 +214,7 @@ class Recorder:
             self._slowest = sorted(slowest.values(), key=_seconds, reverse=True)[:_SLOWEST]
 
     def _slowest_rows(self) -> list[list[Any]]:
-        """Return the slowest calls of the job as the record has them, those in flight and before a resume too."""
+        """Return the record's rows on the slowest calls, with those in flight and from before a resume."""
         now, stage = time.monotonic(), self._stage
         calls = [
             _SlowCall(now - since, stage, shard, position, "unfinished")

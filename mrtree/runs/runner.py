@@ -1,4 +1,4 @@
-"""One run of a job, from its lock to its last record. `run`, `resume`, --dry-run and the library all use it."""
+"""One run of a job, from its lock to its last record. `run`, `resume`, --dry-run and the library use it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import islice, starmap, zip_longest
+from operator import eq
 from typing import TYPE_CHECKING, Any
 
 from mrtree import formats
@@ -268,19 +270,19 @@ class Runner:
         before, record = self.before, self._recorder.record
         if not before or self._resumed or before.manifest in ("", record.manifest):
             return
-        if max(before.inputs, record.inputs) > _COMPARED_NAMES and before.format == 1:
-            return
-        names, earlier = (
-            records.read_manifest(self._database, bytes.fromhex(it.manifest)) for it in (record, before)
-        )
+
+        def names(of: JobRecord, most: int | None = None) -> Iterator[str]:
+            return islice(records.read_manifest(self._database, bytes.fromhex(of.manifest)), most)
+
         if before.state != "complete":
-            if before.format == 1 and list(names) == list(earlier):
+            if before.format == 1 and all(starmap(eq, zip_longest(names(record), names(before)))):
                 return
             which = "an unfinished"
         elif (
             self.scan
-            and 0 < before.inputs <= _COMPARED_NAMES >= record.inputs
-            and set(earlier).isdisjoint(names)
+            and 0 < before.inputs <= _COMPARED_NAMES
+            and set(names(before, 300)).isdisjoint(names(record, 300))  # which settles it quickly, as a rule
+            and set(names(before)).isdisjoint(names(record))
         ):
             which = "an unrelated"
         else:

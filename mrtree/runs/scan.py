@@ -1,4 +1,4 @@
-"""The coordinator's side of listing and probing: it hands out those tasks, and collects their leaves in order.
+"""The coordinator's side of listing and probing: it hands out those tasks, and collects the leaves.
 
 The coordinator lists the first few thousand inputs itself, while the workers start, and for most jobs that is
 all of them. A longer listing goes to a worker. Either way, the coordinator keeps no input's name.

@@ -1,4 +1,4 @@
-"""The code versions of one run: which stored results it may use, and the check that none goes stale meanwhile."""
+"""One run's code versions: which stored results it may use, and the check that they stay right."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ class RunVersions:
         return changed
 
     def resume(self, keep_done: bool) -> None:
-        """Accept the versions of the run that is resumed. Raise if the code has changed, unless `keep_done`."""
+        """Accept the resumed run's versions. Raise if the code has changed, unless `keep_done`."""
         before, options = self._before, self._job.options
         assert before
         # With no change that has a name, a model job has another server, or mrtree has been upgraded.

@@ -25,7 +25,7 @@ def call(version: bytes, argument: bytes) -> bytes:
 
 
 def reads(version: bytes, flags: int | None = None) -> bytes:
-    """Return the entry which says that some result has these `deps.reads` flags, or the prefix of all such."""
+    """Return the entry which says that a result has these `deps.reads` flags, or the prefix of all such."""
     return READS + keys.reads_prefix(version) + (b"" if flags is None else bytes([flags]))
 
 

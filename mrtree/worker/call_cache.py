@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from mrtree import formats
 from mrtree.blocks.codec import content_digest, decode, encode
 from mrtree.deps import format_1, keys
+from mrtree.deps.keys import ItemFacts
 from mrtree.deps.reads import DELIMITER, LINE, NAME, ROOT, STAMP
 from mrtree.plan.positions import ITEM
 from mrtree.plan.stage import Stage
@@ -59,6 +60,7 @@ class CallCache:
         self._stage, self._log, self._digests = stage, call.log, digests
         self._mode, self._checksum = formats.mode(stage.each), call.run.config.options.checksum
         self._announced: set[tuple[int, int]] = set()  # (age, reads) that the store has been told of
+        self._last_facts = -1, ItemFacts(b"")
         self.by_argument = not call.items.single  # if so, `digest` must come before the call can change it
 
     def digest(self, position: int, argument: Any) -> Any:
@@ -70,10 +72,15 @@ class CallCache:
         except RecursionError:  # such a call is made, but never stored by itself
             return b""
 
+    def _facts(self, item: int) -> ItemFacts:
+        if (last := self._last_facts)[0] != item:  # read once, since calls may be stored from other threads
+            self._last_facts = last = item, self._items.facts(item, item + 1)
+        return last[1]
+
     def _key(self, digest: Any, position: int, reads: int, call: CallContext) -> bytes | None:
         item = position // ITEM
         if not self.by_argument:
-            return self._items.facts(item, item + 1).key(reads)
+            return self._facts(item).key(reads)
         if not (reads and isinstance(self._items, ListedItems)):
             return keys.argument_key(digest, 0, ())
         name, line, _ = self._items.place(position)
@@ -99,7 +106,7 @@ class CallCache:
     def _put(
         self, payload: bytes, needs: list[bytes], digest: Any, position: int, age: int, call: CallContext
     ) -> bytes:
-        """Store a call. One that read only a file's content goes under that, with a pointer from its stamp."""
+        """Store a call. One that read only a file's content goes under that, and its stamp points there."""
         version, (reads, content, *_) = self._task.versions[age], pickle.loads(payload)
         if reads & keys.BY_CONTENT and content:
             item = position // ITEM
@@ -199,7 +206,8 @@ class CallCache:
 
     def _from_format_1(self, position: int, call: CallContext, stored: bytes) -> bytes | None:
         """Return a call of format 1 in today's form, unless it asked for `source()` and got another."""
-        assert self._task.look_up and (old := self._task.look_up.format_1)
+        old = self._task.look_up and self._task.look_up.format_1
+        assert old
         source, data = pickle.loads(stored)
         reads = NAME | STAMP | ROOT * old.rooted if not self.by_argument and not self._mode.stored else 0
         if source and isinstance(items := self._items, ListedItems):

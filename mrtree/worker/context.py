@@ -189,7 +189,8 @@ class CurrentInput(NamedTuple):
 
 def current_input() -> CurrentInput:
     call = current.get()
-    assert call.task and isinstance(items := call.items, ListedItems)
+    items = call.items
+    assert call.task and isinstance(items, ListedItems)
     if call.run.plan.stages[call.task.stage].writer:  # the leaf is one input
         item, stop, number = items.first, items.first + items.count, call.task.task.shard
     else:

@@ -71,7 +71,7 @@ class MapRunner:
     # What a subclass provides
 
     def call_all(self, section: ItemSlice, calls: Iterable[tuple[int, Any]]) -> int | None:
-        """Make these calls. Return a position if the task should end there, so that the rest is shared out."""
+        """Make these calls. Return a position if the task should end there, to share out the rest."""
         raise NotImplementedError
 
     def catch_up(self) -> None:

@@ -71,7 +71,7 @@ class Paging(NamedTuple):
 
 
 def name_pages(pages: Iterable[Page], paging: Paging) -> Iterator[NamePage]:
-    """Cut listed names into groups, and store them as pages. There is at least one page, which may be empty."""
+    """Cut listed names into groups, and store them as pages. There is always a page, perhaps empty."""
     waiting, listed = _Waiting(), 0
     for page in pages:
         if waiting.names and (page.stamps is None) != (waiting.stamps is None):
@@ -261,7 +261,7 @@ class _Prober:
         return stamps.is_local(stamp) or stamp[0] > (self._options.split_size or self._mode.split_size)
 
     def _unknown_files(self) -> tuple[list[int], int]:
-        """Return the local files of the leaves that the store does not know by stamp, and how to hash them."""
+        """Return the local files of the leaves that are not stored by stamp, and how to hash them."""
         every_reads = self._task.reads
         kind = next((it for it in (CONTENT, BYTES) if any(reads & it for reads in every_reads)), 0)
         wanted: list[int] = []

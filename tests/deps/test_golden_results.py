@@ -1,4 +1,4 @@
-"""A reader, fold or built-in job that gives other results must have a new revision, or old results stay in use.
+"""A reader, fold or built-in job that gives other results needs a new revision, or old results stay in use.
 
 If a test here fails because you corrected a result, raise the revision, and add the new digest to
 golden_results.json under that number. Never change the digest of a revision that has been released.
@@ -33,7 +33,7 @@ FOLDS = {
     "approx_quantiles": reducers.approx_quantiles(0.25, 0.9),
     "most_common": reducers.most_common(3),
     "fields": reducers.fields(n=reducers.count, most=reducers.max),
-    "agg": reducers.agg(n=reducers.count, total=("real", reducers.sum)),
+    "agg": reducers.agg(n=reducers.count, total=("x", reducers.sum)),
 }
 
 
@@ -51,7 +51,7 @@ def test_every_fold_is_here():
 
 @pytest.mark.parametrize("name", FOLDS)
 def test_a_fold(name):
-    result = FOLDS[name]("key", NUMBERS)
+    result = FOLDS[name]("key", [{"x": it} for it in NUMBERS] if name == "agg" else NUMBERS)
     check(f"fold {name}", FOLDS[name]._fold.revision, sorted(result) if type(result) is set else result)
 
 

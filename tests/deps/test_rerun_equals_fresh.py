@@ -1,6 +1,6 @@
 """The rule behind all reuse: after any sequence of edits, a rerun gives the same bytes as --fresh.
 
-Each test walks one job through every kind of edit in a seeded order. Set MRTREE_TEST_SEEDS to try more orders.
+Each test walks one job through every kind of edit in a seeded order. MRTREE_TEST_SEEDS=N tries N orders.
 """
 
 import gzip

@@ -1,4 +1,7 @@
-"""Jobs that release 0.1 left unfinished go on without repeating a slow call. See scripts/upgrade_fixture.py."""
+"""Jobs that release 0.1 left unfinished go on without repeating a slow call.
+
+scripts/upgrade_fixture.py made them.
+"""
 
 import json
 import os
