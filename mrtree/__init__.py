@@ -1,6 +1,6 @@
 """Turn a pile of files into one answer on all cores, and never lose or repeat finished work."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Chunk",
