@@ -156,6 +156,9 @@ def _job(
 
     if options.manifest:
         raise UsageError("::: cannot go with --manifest. To read values from a file, write :::: FILE")
+    for name in "include", "exclude", "hidden", "members":
+        if getattr(options, name):
+            raise UsageError(f"::: takes every value as it is, so it cannot go with --{name}")
     sweep = sweeps.expand(words, options.allow_empty)
     # The values are not part of a sweep's id, so that more can be added. The working folder is.
     about = {"sources": str(sweep.sources), "folder": os.getcwd()}

@@ -62,6 +62,7 @@ def test_numbered_braces_are_left_alone_without_a_sweep(mr):
         ("--map echo ::: a :::", "no values"),
         ("--map echo :::+ a", "there is none"),
         ("--map echo ::: a --each line", "--each line"),
+        ("--map echo ::: a --include a", "--include"),
         ("wordcount ::: a", "needs --map"),
         ("--map echo --batch 2 ::: a", "--batch"),
     ],
