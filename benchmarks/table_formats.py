@@ -29,22 +29,13 @@ def _race(bench: Any, title: str, entrants: dict[str, Any], target: float) -> An
     return races.run(bench, races.Race(title, entrants, target, figures=lambda traces: []))
 
 
-def _against_pool(bench: Any, peer: str, job: str, title: str) -> Any:
+def parquet_records(bench: Any) -> Any:
     from benchmarks.measure import ANSWER
 
     path = _parquet(bench)
-    pool = [sys.executable, "-P", __file__, peer, str(bench.workers), ANSWER, path]
-    return _race(bench, title, {"pool": pool, "mrtree": bench.job(job, path)}, 1.0)
-
-
-def parquet_records(bench: Any) -> Any:
-    return _against_pool(bench, "records", "table.py", "Sum by key of a Parquet file, record by record")
-
-
-def parquet_arrow(bench: Any) -> Any:
-    return _against_pool(
-        bench, "arrow", "table_formats.py:grouped", "The same, by a group-by on Arrow batches"
-    )
+    pool = [sys.executable, "-P", __file__, str(bench.workers), ANSWER, path]
+    entrants = {"pool": pool, "mrtree": bench.job("table.py", path)}
+    return _race(bench, "Sum by key of a Parquet file, record by record", entrants, 1.0)
 
 
 def gzip_records(bench: Any) -> Any:
@@ -79,7 +70,7 @@ def parquet_memory(bench: Any) -> Any:
     rows = 1000 * bench.data.scaled(2_100)
     path = bench.data._find("documents.parquet", rows, make)
     with bench.scratch() as folder:
-        trace = watched(bench.job("table_formats.py:lengths", path), folder)
+        trace = watched(bench.job("table_formats.py", path), folder)
         if orjson.loads((folder / ANSWER).read_bytes())["value"] != 1024 * rows:
             raise Invalid("the lengths of the documents do not add up")
     figures = [Figure("time", trace.seconds, "s"), Figure("memory", trace.memory / MB, "MB", 500)]
@@ -88,23 +79,15 @@ def parquet_memory(bench: Any) -> Any:
 
 WORKLOADS: dict[str, Callable[[Any], Any]] = {
     "parquet-records": parquet_records,
-    "parquet-arrow": parquet_arrow,
     "parquet-memory": parquet_memory,
     "gzip-records": gzip_records,
 }
 
 
-def _sums(peer: str, path: str, group: int) -> dict[str, int]:
+def _sums(path: str, group: int) -> dict[str, int]:
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(path).read_row_group(group, use_threads=False)
-    if peer == "arrow":
-        import pyarrow.compute as pc
-
-        tenths = pc.round(pc.multiply(table["temperature"], 10)).cast("int64")
-        sums = pyarrow.table({"station": table["station"], "tenths": tenths})
-        sums = sums.group_by("station", use_threads=False).aggregate([("tenths", "sum")])
-        return dict(zip(sums["station"].to_pylist(), sums["tenths_sum"].to_pylist(), strict=True))
     total: dict[str, int] = {}
     for row in table.to_pylist():
         key = row["station"]
@@ -112,13 +95,13 @@ def _sums(peer: str, path: str, group: int) -> dict[str, int]:
     return total
 
 
-def _pool(peer: str, workers: str, answer: str, path: str) -> None:
+def _pool(workers: str, answer: str, path: str) -> None:
     import pyarrow.parquet
 
     total: dict[str, int] = {}
     groups = range(pyarrow.parquet.read_metadata(path).num_row_groups)
     with Pool(int(workers)) as pool:
-        for part in pool.imap(partial(_sums, peer, path), groups):
+        for part in pool.imap(partial(_sums, path), groups):
             for key, value in part.items():
                 total[key] = total.get(key, 0) + value
     with open(answer, "wb") as file:

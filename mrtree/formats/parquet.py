@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -82,21 +81,45 @@ def _hash(
 
 
 def read(request: Request, split: Split | None, first: int, stop: float) -> Opened:
-    def decode_all() -> list[tuple[int, Any]] | None:
-        decoded, size = [], 0
-        for offset, table in _tables(request, split, 0, math.inf):
-            decoded.append((offset, table))
-            if (size := size + table.nbytes) > _IN_MEMORY:
-                return None
-        return decoded
-
-    # Damage shows only when its page is reached. So all but the largest splits are decoded at once, and kept
-    # for the next task, which may well have more of the same rows.
-    decoded = (
-        request.scratch.latest("range", (split.digest, split.layout), decode_all) if split else decode_all()
+    # The worker's next task may well have more rows of the same split.
+    key = request.input.name, request.input.stamp[:5], request.reading, split
+    decoder = request.scratch.latest("range", key, lambda: _Decoder(request, split))
+    return Opened(
+        _batches(decoder.tables(first, stop), first, stop, request.mode.arrow), not decoder.is_whole
     )
-    tables = _tables(request, split, first, stop) if decoded is None else decoded
-    return Opened(_batches(tables, first, stop, request.mode.arrow), fallible=decoded is None)
+
+
+class _Decoder:
+    """The decoded rows of one split, as Arrow batches, each with the offset of its first row.
+
+    Damage shows only when its page is reached, so all but the largest splits are decoded at once. A row group
+    can only be decoded from its start, so a larger split is decoded forwards from one read to the next.
+    """
+
+    def __init__(self, request: Request, split: Split | None) -> None:
+        self._request, self._split = request, split
+        self._rest: Iterator[tuple[int, Any]] | None = _tables(request, split)
+        self._held: list[tuple[int, Any]] = []
+        self.is_whole, size = True, 0
+        for offset, table in self._rest:
+            self._held.append((offset, table))
+            if (size := size + table.nbytes) > _IN_MEMORY:
+                self.is_whole = False
+                break
+
+    def tables(self, first: int, stop: float) -> Iterator[tuple[int, Any]]:
+        """Yield batches that cover `first <= offset < stop`."""
+        if not self.is_whole and (not self._rest or not self._held or first < self._held[0][0]):
+            self._rest, self._held = _tables(self._request, self._split), []
+        yield from self._held
+        while not self.is_whole and not (self._held and self._held[-1][0] + len(self._held[-1][1]) >= stop):
+            rest, self._rest = self._rest, None  # if it raises, the next read starts again
+            following = next(rest or iter(()), None)
+            self._rest = rest
+            if following is None:
+                return
+            self._held = [following]
+            yield following
 
 
 def _batches(tables: Iterable[tuple[int, Any]], first: int, stop: float, as_arrow: bool) -> Iterator[Batch]:
@@ -106,25 +129,23 @@ def _batches(tables: Iterable[tuple[int, Any]], first: int, stop: float, as_arro
             yield _batch(table.slice(start - offset, end - start), start, as_arrow)
 
 
-def _tables(request: Request, split: Split | None, first: int, stop: float) -> Iterator[tuple[int, Any]]:
-    """Yield Arrow batches that cover `first <= offset < stop`, each with the offset of its first row."""
+def _tables(request: Request, split: Split | None) -> Iterator[tuple[int, Any]]:
     with _open(request) as (file, _):
         columns = _Columns(*unpack(split)[1]) if split else _columns(request, file)
         offset = 0
         for number in range(split.start, split.stop) if split else range(file.metadata.num_row_groups):
             group = file.metadata.row_group(number)
+            if not group.num_rows:
+                continue
             end = offset + group.num_rows
-            if first < end and offset < stop:
-                width = len(columns.names)  # a value that is stored in one bit still takes 8 bytes here
-                row_size = max(group.total_byte_size // max(1, group.num_rows), 8 * width, 1)
-                rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // row_size)
-                for table in file.iter_batches(rows, [number], columns.stored, use_threads=False):
-                    yield offset, _completed(table, columns)
-                    if (offset := offset + len(table)) >= stop:
-                        return
-                if offset != end:
-                    raise CallError(f"damaged Parquet file: row group {number} lacks some of its rows")
-            offset = end
+            # A value that is stored in one bit still takes 8 bytes in memory.
+            row_size = max(group.total_byte_size // group.num_rows, 8 * len(columns.names), 1)
+            rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // row_size)
+            for table in file.iter_batches(rows, [number], columns.stored, use_threads=False):
+                yield offset, _completed(table, columns)
+                offset += len(table)
+            if offset != end:
+                raise CallError(f"damaged Parquet file: row group {number} lacks some of its rows")
 
 
 @contextmanager

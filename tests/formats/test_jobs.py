@@ -9,6 +9,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support.cli import wait_for
 from support.s3 import Server
 
 ROWS = [{"city": ["Oslo", "Köln", "New York"][n % 3], "kg": n * 7 % 31 - 5} for n in range(300)]
@@ -94,3 +95,33 @@ def test_a_missing_extra_is_named(mr, tables, name, module, extra):
     path = f"{mr.folder / 'without'}:{mr.env.get('PYTHONPATH', '')}"
     done = mr("run", "stats", name, *STATS, env={"PYTHONPATH": path}, code=1)
     assert f"pip install 'mrtree[{extra}]'" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.parquet"])
+def test_a_killed_run_keeps_the_ranges_that_it_mapped(mr, tables, name):
+    job = """
+        import os, time
+        from mrtree import Job, reducers
+
+        def weigh(record):
+            print(file=open("calls", "a"))
+            if os.path.getsize("calls") == 250:
+                time.sleep(600)
+            yield "kg", int(record["kg"])
+
+        job = Job(weigh, reducers.sum, each="record")
+    """
+    mr.write("job.py", job)
+    calls, command = mr.write("calls"), ("run", "job.py", name, "--split-size", "500", "-j", "1")
+    process = mr.start(*command)
+    wait_for(lambda: calls.stat().st_size == 250)
+    process.terminate()
+    process.wait()
+    assert mr.pairs(*command) == [("kg", sum(row["kg"] for row in ROWS))]
+    assert calls.stat().st_size < 250 + 150
+
+
+def test_the_size_of_arrow_batches_is_part_of_a_result(mr, tables):
+    mr.write("job.py", "import mrtree\njob = mrtree.Job(lambda batch: [(0, len(batch))], each='arrow')")
+    for size, lengths in (128, [128, 128, 44]), (200, [200, 100]):
+        assert [length for _, length in mr.pairs("run", "job.py", "a.parquet", "--batch", size)] == lengths

@@ -11,6 +11,7 @@ import pytest
 from support.reading import arguments, open_item, outcome, ranges_of
 
 from mrtree.errors import CallError
+from mrtree.formats import Scratch, parquet
 
 ROWS = [{"n": n, "word": f"w{n % 7}"} for n in range(100)]
 
@@ -50,6 +51,23 @@ def test_a_file_is_split_by_row_group_and_any_rows_can_be_read(write):
     assert [pair for it in batches for pair in zip(it.offsets, it.arguments, strict=True)] == list(
         enumerate(ROWS)
     )[15:32]
+
+
+def test_a_large_row_group_is_decoded_once_for_all_the_tasks_of_a_worker(write, monkeypatch):
+    monkeypatch.setattr(parquet, "_IN_MEMORY", 200)
+    monkeypatch.setattr(parquet, "_BATCH_ROWS", 8)
+    starts, tables = [], parquet._tables
+    monkeypatch.setattr(parquet, "_tables", lambda *it: starts.append(1) or tables(*it))
+    [whole], scratch = ranges_of(path := write(ROWS), "record", 1), Scratch()
+
+    def rows(first, stop):
+        batches = open_item(path, "record", whole, first, stop, scratch=scratch).batches
+        return [record for batch in batches for record in batch.arguments]
+
+    for first, stop in (0, 3), (3, 30), (29, 30), (50, 56), (56, None), (99, None):
+        assert rows(first, stop) == ROWS[first:stop]
+    assert len(starts) == 1
+    assert rows(5, 20) == ROWS[5:20]
 
 
 def test_a_row_group_is_known_by_the_content_of_the_wanted_columns(write):
