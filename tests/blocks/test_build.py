@@ -16,6 +16,8 @@ PROJECT = """
 [project]
 name = "mrtree"
 version = "1"
+[tool.hatch.build]
+dev-mode-dirs = ["."]
 [tool.hatch.build.targets.wheel.hooks.custom]
 """
 
@@ -59,3 +61,9 @@ def test_without_a_compiler_the_wheel_is_pure_unless_the_kernel_is_required(buil
     assert (done.returncode, compiled_in_wheel(tmp_path)) == (0, [])
     assert "will run in pure Python" in done.stderr
     assert build(CC="no-such-compiler", MRTREE_REQUIRE_KERNEL="1").returncode != 0
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_an_editable_install_compiles_in_the_checkout(build, tmp_path):
+    assert build("build_editable").returncode == 0
+    assert len(list(tmp_path.glob("mrtree/_small.*.so"))) == 1
