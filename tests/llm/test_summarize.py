@@ -3,26 +3,8 @@ import re
 from pathlib import Path
 
 import pytest
-from support.fake_model import marks
-from support.model_jobs import docx, here, inline, local, pdf
-
-
-def folder(**files):
-    Path("d").mkdir(exist_ok=True)
-    for name, content in files.items():
-        Path("d", name.replace("_", ".")).write_bytes(
-            content.encode() if isinstance(content, str) else content
-        )
-
-
-def many(count):
-    folder(**{f"{at:03}_txt": f"m{at} is the mark" for at in range(count)})
-
-
-def summarize(*options):
-    done = inline("d", "-o", "report.md", *options, job="summarize")
-    assert done.code == 0, done.err
-    return Path("report.md").read_text()
+from support.fake_model import Choice, Error, marks
+from support.model_jobs import docx, folder, here, inline, local, many, pdf, summarize
 
 
 def citing(call):
@@ -117,3 +99,66 @@ def test_dry_run_counts_the_notes_and_the_report(model):
     many(12)
     out = inline("d", "--dry-run", job="summarize").out
     assert re.search(r"notes +12 ", out) and re.search(r"report, level 1 +1 ", out) and not model.calls
+
+
+def test_the_report_names_what_it_leaves_out_as_that_changes():
+    many(2)
+    folder(blank_txt="", mail_eml="Content-Type: image/png; name=a.png\nSubject: m2\n\nx")
+    assert local("d", "-o", "report.md", "--tolerate", 2, job="summarize").code == 0
+    report = Path("report.md").read_text()
+    assert "1 document left out:\n\n- `d/blank.txt`: `no text`" in report
+    assert "Attachments were not read, in 1 document: `d/mail.eml`." in report
+    folder(photo_png="x")
+    assert "2 documents left out" in summarize("--tolerate", 2)
+
+
+def test_a_report_that_cites_nothing_says_so():
+    many(2)
+    done = inline("d", job="summarize")
+    assert "This report cites no document" in done.out and "cites no document" in done.err
+
+
+def test_ordinary_brackets_are_not_citations(model):
+    quoted = "[Node.js] [example.com](https://example.com/a.html) [12/03/2024] [setup.md](docs/setup.md)"
+    folder(a_md=quoted)
+    model.reply = lambda call: f"{quoted} [d/a.md]"
+    assert summarize().startswith(f"{quoted} [`d/a.md`]\n") and len(model.calls) == 2
+
+
+@pytest.mark.parametrize("prompt", ["<document", "Work from the notes", "<report>"])
+def test_a_refusal_at_any_level_costs_only_its_documents(model, prompt):
+    many(60)
+    refusal = Error(403, "Your input was flagged") if prompt == "<document" else Choice({}, "content_filter")
+    model.reply = lambda call: refusal if prompt in call.prompt and call.marks & {7, 41} else citing(call)
+    done = local("d", "-o", "report.md", "--context-tokens", 600, job="summarize")
+    assert done.code == 3 and "d/007.txt" in done.err and "d/041.txt" in done.err
+    assert not Path("report.md").exists()
+    report = summarize("--context-tokens", 600, "--tolerate", "4%")
+    assert marks(report.split("---")[0]) == set(range(60)) - {7, 41}
+    assert "- `d/007.txt`" in report and "2 documents left out" in report and "Covers 58" in report
+    model.reply = citing
+    assert summarize("--context-tokens", 600).startswith("m0-59 ")
+
+
+def test_a_summary_for_each_file_or_folder_as_markdown_or_records(model):
+    folder(
+        **{"a/1_txt": "m0", "a/2_txt": "m1", "b/long_txt": "m2 " + "word " * 900 + "m3", "b/blank_txt": ""}
+    )
+    options = "--context-tokens", 1000, "--tolerate", 1
+    report = summarize("--set", "by=file", "--set", "words=33", *options)
+    assert report.startswith("# `d/a/1.txt`\n\nm0\n\n# `d/a/2.txt`\n\nm1\n\n# `d/b/long.txt`\n\nm2-3\n")
+    assert "`d/b/blank.txt`: `no text`" in report
+    assert all("at most 33 words" in call.prompt for call in model.taken())
+    assert inline("d", "--set", "by=folder", "-o", "out.json", *options, job="summarize").code == 0
+    rows = json.loads(Path("out.json").read_text())
+    assert [(row["folder"], row["summary"].split()[0]) for row in rows] == [("d/a", "m0-1"), ("d/b", "m2-3")]
+    assert ["blank.txt" in row["summary"] for row in rows] == [False, True]
+
+
+def test_notes_can_go_to_a_cheaper_model_and_a_new_length_repeats_only_the_report(model):
+    many(2)
+    models = "--model", "large", "--set", "notes_model=small"
+    summarize(*models)
+    assert [call.body["model"] for call in model.taken()] == ["small", "small", "large"]
+    summarize(*models, "--set", "words=77")
+    assert ["at most 77 words" in call.prompt for call in model.taken()] == [True]

@@ -94,7 +94,33 @@ def run(rows, *operations, options=(), **top):
     return inline(*options)
 
 
-def pdf(*pages):
+def folder(**files):
+    """Write files into d/. An underscore in a name stands for its dot."""
+    Path("d").mkdir(exist_ok=True)
+    for name, content in files.items():
+        path = Path("d", name.replace("_", "."))
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def many(count):
+    folder(**{f"{at:03}_txt": f"m{at} is the mark" for at in range(count)})
+
+
+def summarize(*options):
+    done = inline("d", "-o", "report.md", *options, job="summarize")
+    assert done.code == 0, done.err
+    return Path("report.md").read_text()
+
+
+def zipped(files):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return data.getvalue()
+
+
+def pdf(*pages, annotations=b""):
     """Each page is a line of text, or None for a picture."""
     picture = b"q 99 0 0 99 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G ID \x80 EI Q"
     font = b"/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
@@ -103,7 +129,7 @@ def pdf(*pages):
     for text in pages:
         drawn = picture if text is None else b"BT /F 12 Tf 20 700 Td (%b) Tj ET" % text.encode()
         page = b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]%b/Contents %d 0 R>>" % (
-            font,
+            font + b"/Annots[%b]" % annotations,
             len(objects) + 2,
         )
         objects += [page, b"<</Length %d>>stream\n%b\nendstream" % (len(drawn), drawn)]
@@ -122,6 +148,4 @@ def docx(paragraph, cell):
 
     body = f"<w:body>{text(paragraph)}<w:tbl><w:tr><w:tc>{text(cell)}</w:tc></w:tr></w:tbl></w:body>"
     namespace = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
-    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
-        archive.writestr("word/document.xml", f'<w:document xmlns:w="{namespace}">{body}</w:document>')
-    return data.getvalue()
+    return zipped({"word/document.xml": f'<w:document xmlns:w="{namespace}">{body}</w:document>'})

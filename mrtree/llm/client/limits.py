@@ -114,16 +114,20 @@ class _BudgetShare(NamedTuple):
                 time.sleep(0.02)
             elif spent + self.least <= self.budget and spent < self.budget:
                 return
-            elif self.counter == "tokens":
-                raise MrtreeError(
-                    f"--token-budget {self.budget:,} is reached: {spent:,} tokens are spent, "
-                    f"and the next call needs about {self.least:,}"
-                )
             else:
-                raise MrtreeError(
-                    f"--budget {dollars(self.budget)} is reached: {dollars(spent)} is spent, "
-                    f"and the next call needs at least {dollars(self.least)}"
-                )
+                time.sleep(0.25)  # for the last answers, which have been paid for, to reach the store
+                raise self._exhausted(spent)
+
+    def _exhausted(self, spent: int) -> MrtreeError:
+        if self.counter == "tokens":
+            return MrtreeError(
+                f"--token-budget {self.budget:,} is reached: {spent:,} tokens are spent, "
+                f"and the next call needs about {self.least:,}"
+            )
+        return MrtreeError(
+            f"--budget {dollars(self.budget)} is reached: {dollars(spent)} is spent, "
+            f"and the next call needs at least {dollars(self.least)}"
+        )
 
 
 def dollars(nanodollars: int) -> str:
