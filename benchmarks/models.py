@@ -27,14 +27,14 @@ _REDUCE = {"type": "reduce", "reduce_key": "_all", "prompt": _ROWS, "output": {"
 
 @contextmanager
 def _served(bench: Bench, **settings: Any) -> Iterator[tuple[FakeModel, Path]]:
-    if not find_spec("openai"):
+    if not find_spec("httpx2"):
         raise Skipped("needs the llm extra")
     with FakeModel(**settings) as server, bench.scratch() as folder:
         yield server, folder
 
 
 def _pipeline(bench: Bench, server: FakeModel, folder: Path, order: list[int], *operations: Any) -> Command:
-    """A document has about 250 tokens."""
+    """Write a pipeline over documents of about 250 tokens, and return the command that runs it."""
     (folder / "rows.json").write_text(json.dumps([{"text": f"m{at} {_FILLER * 15}"} for at in order]))
     named = [{"name": each["type"], **each} for each in operations]
     step = {"name": "all", "input": "rows", "operations": [each["name"] for each in named]}
@@ -66,7 +66,7 @@ def map_and_reduce(bench: Bench) -> Result:
         trace = watched(_pipeline(bench, server, folder, list(range(400)), _MAP, _REDUCE), folder)
     figures = [
         Figure("time", median(seconds), "s", 4),
-        Figure("before the first call", median(waits), "s"),
+        Figure("before the first call", median(waits), "s", 0.7),
         Figure("memory", trace.memory / MB, "MB", 300),
     ]
     return Result(f"Map and reduce of 400 documents, 100 ms a call, {IN_FLIGHT} in flight", figures=figures)
@@ -144,8 +144,64 @@ def one_report(bench: Bench) -> Result:
     return Result(title, figures=figures)
 
 
+def _extract(bench: Bench, server: FakeModel, folder: Path, count: int, *options: str) -> Command:
+    """Write documents of about 500 tokens, and return the command that extracts three fields from each."""
+    (folder / "docs").mkdir()
+    for at in range(count):
+        (folder / f"docs/{at:05}.txt").write_text(f"m{at} {_FILLER * 30}")
+    limits = "--name=job", f"--api-base={server.url}", f"--concurrency={IN_FLIGHT}"
+    return bench.mrtree(
+        "extract", "docs", "--set=fields=party, amount float?, signed date", *limits, *options
+    )
+
+
+def extract(bench: Bench) -> Result:
+    count = bench.data.scaled(2000, least=2 * IN_FLIGHT)
+    waits, fullness, calls, repeated = [], [], [], []
+    for _ in range(bench.rounds):
+        with _served(bench, delay=0.5) as (server, folder):
+            command = _extract(bench, server, folder, count)
+            seconds = timed(command, folder)
+            began, paid = time.monotonic() - seconds, server.taken()
+            _require_all(folder, count)
+            waits.append(paid[0].began - began)
+            span = max(call.ended for call in paid) - paid[0].began
+            fullness.append(100 * sum(call.ended - call.began for call in paid) / (IN_FLIGHT * span))
+            timed(command, folder)
+            calls.append(len(paid))
+            repeated.append(len(server.calls))
+    figures = [
+        Figure("calls", max(calls), "", count),
+        Figure("calls of a rerun", max(repeated), "", 0),
+        Figure(
+            "call window kept full, from the first call to the last", median(fullness), "%", 90, at_least=True
+        ),
+        Figure("before the first call", median(waits), "s", 0.7),
+    ]
+    return Result(f"extract on {count:,} documents, 500 ms a call, {IN_FLIGHT} in flight", figures=figures)
+
+
+def budget(bench: Bench) -> Result:
+    count = bench.data.scaled(2000, least=2 * IN_FLIGHT)
+    allowed = count * 250 / 1e6  # about half of the job, at a dollar for a million tokens
+    with _served(bench, delay=0.1) as (server, folder):
+        command = _extract(bench, server, folder, count, "--price=1,1", f"--budget={allowed}")
+        if (code := _started(command, folder).wait()) != 1:
+            raise Invalid(f"a job over its budget exited with {code}")
+        spent = sum(call.tokens for call in server.paid) / 1e6
+        timed([*MRTREE, "resume", "job", "--budget=1000"], folder)
+        _require_all(folder, count)
+    figures = [
+        Figure("share of the budget spent", 100 * spent / allowed, "%", 100),
+        Figure("calls repeated by the resume", len(server.paid) - count, "", 0),
+    ]
+    return Result(f"extract on {count:,} documents, stopped by --budget and resumed", figures=figures)
+
+
 WORKLOADS: dict[str, Callable[[Bench], Result]] = {
     "model-speed": map_and_reduce,
+    "extract": extract,
+    "budget": budget,
     "large-group": large_group,
     "failed-fold": failed_fold,
     "one-report": one_report,

@@ -106,14 +106,15 @@ def test_a_full_shared_context_lowers_the_concurrency(model):
 
 def test_waiting_in_a_servers_queue_is_no_timeout():
     with FakeModel(delay=0.1, slots=1) as server:
-        options = "--api-base", server.url, "--timeout", "1s", "--concurrency", 20
-        assert len(run(documents(20), mapper(max_retries_per_timeout=0), options=options).rows) == 20
+        options = "--api-base", server.url, "--concurrency", 20
+        assert len(run(documents(20), mapper(timeout=1, max_retries_per_timeout=0), options=options).rows) == 20
     assert len(server.calls) == 20
 
 
 def test_a_request_that_hangs_times_out_while_others_are_answered(model):
     model.reply = lambda call: time.sleep(60) if 0 in call.marks and len(model.calls) < 3 else None
-    assert len(run(documents(9), mapper(), options=("--timeout", "0.5s", "--concurrency", 2)).rows) == 9
+    assert len(run(documents(9), mapper(timeout=0.5), options=("--concurrency", 2)).rows) == 9
+    assert sum(0 in call.marks for call in model.calls) == 2
 
 
 def test_an_error_for_every_request_stops_the_job_but_bad_rows_do_not(model):

@@ -56,6 +56,7 @@ class Call:
     began: float
     ended: float | None = None
     status: int | None = None
+    tokens: int = 0  # as billed
 
     @property
     def prompt(self):
@@ -186,6 +187,7 @@ class FakeModel(ThreadingHTTPServer):
                 reply = Choice({"content": json.dumps(answer) if call.schema else answer})
         message = {"role": "assistant", "content": None, **reply.message}
         written = len(json.dumps(reply.message)) // self.bytes_per_token
+        call.tokens = size + written
         return {
             "id": "1",
             "object": "chat.completion",
