@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from mrtree.errors import UsageError
 from mrtree.llm import steps, tokens
 from mrtree.llm.client import ModelClient, ModelDefaults
-from mrtree.llm.client.conversation import Question
+from mrtree.llm.client.conversation import Question, first_format
 from mrtree.llm.client.limits import RequestThreads, Usage, dollars, request_tokens
 from mrtree.llm.client.routes import Model
 from mrtree.llm.schema import Schema
@@ -84,7 +84,7 @@ class CountingClient(ModelClient):
     def tally(self, name: str, amount: int) -> None:
         pass
 
-    def _answer(self, question: Question, body: Mapping[str, Any], request: bytes) -> Any:
+    def _answer(self, question: Question, request: bytes) -> Any:
         is_new = request not in self._asked
         self._asked.add(request)
         if stored := self._stored_answer(question, request):
@@ -92,13 +92,19 @@ class CountingClient(ModelClient):
             return stored[0]
         answer = _placeholder(question.schema, request.hex()[:8], question.items or _LIST_ITEMS)
         if is_new:
-            self._count(question.label, Usage(request_tokens(body), tokens.count(json.dumps(answer))))
+            format = first_format(question, self.servers[question.model.route])
+            sent = question.body(list(question.messages), question.agent is not None, format)
+            if self.servers[question.model.route].info.software:
+                sent.pop("response_format", None)  # these servers enforce it without adding it to the prompt
+            self._count(
+                question.label, Usage(request_tokens(sent, tokens.expected), tokens.count(json.dumps(answer)))
+            )
         return answer
 
     def _vectors(
         self, label: str, model: Model, texts: list[str], is_last: bool, size: int
     ) -> list[list[float]]:
-        self._count(label, Usage(request_tokens({"input": texts}), 0))
+        self._count(label, Usage(request_tokens({"input": texts}, tokens.expected), 0))
         return [[source.random() for _ in range(size or 8)] for source in map(random.Random, texts)]
 
     def _count(self, label: str, usage: Usage) -> None:

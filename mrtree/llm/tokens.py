@@ -1,13 +1,14 @@
 """Estimates token counts without a tokenizer, and cuts texts and sequences to fit a number of tokens.
 
 The count depends on the text alone, never on what a server reported, since the same batches must come out on
-every run. It is a weighted count of bytes, a little high for English and code. Digits and other scripts weigh
+every run. It is a weighted count of bytes, close for English and code. Digits and other scripts weigh
 more, since "bytes / 4" is several times too low for them. Where it is still too low, the server's error
 corrects it.
 """
 
 from __future__ import annotations
 
+import re
 import string
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ from xxhash import xxh3_64_intdigest
 
 _LETTERS = (string.ascii_letters + " ").encode()
 _BREAKS = ("\n\n", "\n", ". ", "。", " ")
+_TOKEN = r" ?[A-Za-z]{1,12}|\d| ?[!-/:-@\[-`{-~]{1,3}|\s+"
 _MOST_CHARACTERS = 5  # in a token
 
 
@@ -28,6 +30,12 @@ def count(text: str) -> int:
     wide = len(data) - len(text.encode("ascii", "ignore"))
     hundredths = 22 * (len(data) - others) + 60 * (others - wide) + 35 * wide
     return -(-hundredths // 100)
+
+
+def expected(text: str) -> int:
+    """Return a closer, slower estimate, for --dry-run. It counts words, digits and runs of punctuation."""
+    wide = len(text.encode(errors="replace")) - len(text.encode("ascii", "ignore"))
+    return round(1.05 * len(re.findall(_TOKEN, text, re.ASCII)) + 0.35 * wide)
 
 
 def split(text: str, most: int) -> Iterator[str]:

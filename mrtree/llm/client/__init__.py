@@ -173,9 +173,9 @@ class ModelClient:
             if size > window:
                 raise TooLong(f"about {size:,} tokens do not fit a window of {window:,}", window, size)
         request = self._request_hash(question, "answer", body, question.agent and question.agent.identity)
-        return self._answer(question, body, request)
+        return self._answer(question, request)
 
-    def _answer(self, question: Question, body: Mapping[str, Any], request: bytes) -> Any:
+    def _answer(self, question: Question, request: bytes) -> Any:
         # Equal questions take turns, so that the second finds the answer to the first.
         with context.permit(request.hex(), 1):
             if stored := self._stored_answer(question, request):

@@ -122,16 +122,20 @@ def converse(question: Question, exchange: Exchange, server: Server) -> Any:
                 messages[-1] = {**messages[-1], "content": again}
 
 
+def first_format(question: Question, server: Server) -> AnswerFormat:
+    """Return the way in which a question's fields are first asked for."""
+    # Ollama and llama.cpp enforce a response format, but let a model ignore a forced function call.
+    usual: AnswerFormat = "schema" if server.info.software and not question.agent else "function"
+    return "schema" if question.structured else server.answer_format or usual
+
+
 class _FormatChoice:
     """Chooses how to ask for fields, and moves on from a way that the server refuses or the model ignores."""
 
     def __init__(self, question: Question, server: Server) -> None:
         self._question, self._server = question, server
         self._refused: set[AnswerFormat] = set()
-        # Ollama and llama.cpp enforce a response format, but let a model ignore a forced function call.
-        usual: AnswerFormat = "schema" if server.info.software and not question.agent else "function"
-        self.current: AnswerFormat = "schema" if question.structured else server.answer_format or usual
-        self._first = self.current
+        self.current = self._first = first_format(question, server)
 
     def replace_refused(self) -> bool:
         """Move on from a format that the server refused. Return False if none is left."""

@@ -136,11 +136,11 @@ def dollars(nanodollars: int) -> str:
     return f"${amount:,.{2 if amount >= 1 or not amount else 4 if amount >= 0.001 else 6}f}"
 
 
-def request_tokens(body: Mapping[str, Any]) -> int:
+def request_tokens(body: Mapping[str, Any], count: Callable[[str], int] = tokens.count) -> int:
     """Estimate the tokens of a request: its messages or texts, and its tools or schema."""
     texts = [*body.get("input", ()), *(message.get("content") or "" for message in body.get("messages", ()))]
     formats = [json.dumps(body[name]) for name in ("tools", "response_format") if name in body]
-    return sum(tokens.count(text) + 4 for text in texts + formats)
+    return sum(count(text) + 4 for text in texts + formats)
 
 
 class RequestThreads:

@@ -158,7 +158,7 @@ class Server:
     def chat(self, body: Mapping[str, Any], retry: RetryPolicy) -> dict[str, Any]:
         """Return the first choice of a chat completion. Raises `TooLong` if the server cut the prompt."""
         self._truncation.check_request(body)
-        reply = self._send_or_stop(CHAT, body, retry)
+        reply = self._chat_or_stop(body, retry)
         self._truncation.check_reply(body, reply, retry)
         return dict(reply["choices"][0])
 
@@ -181,10 +181,10 @@ class Server:
                 return [entry["embedding"] for entry in sorted(data, key=lambda it: it.get("index", 0))]
         return self.embed(settings, texts[:half], retry) + self.embed(settings, texts[half:], retry)
 
-    def _send_or_stop(self, path: str, body: Mapping[str, Any], retry: RetryPolicy) -> dict[str, Any]:
+    def _chat_or_stop(self, body: Mapping[str, Any], retry: RetryPolicy) -> dict[str, Any]:
         """Send a request, and stop the job if requests keep failing whatever their input."""
         try:
-            reply = self.send(path, body, retry)
+            reply = self.send(CHAT, body, retry)
         except (TooLong, Refused, WrongFormat):
             raise
         except CallError:
@@ -194,7 +194,7 @@ class Server:
             if is_due:
                 trivial = {**body, "messages": [{"role": "user", "content": "Say OK."}]}
                 try:
-                    self.send(path, trivial, replace(retry, retries_per_timeout=0, has_fallback=True))
+                    self.send(CHAT, trivial, replace(retry, retries_per_timeout=0, has_fallback=True))
                 except CallError as error:
                     raise Unusable(f"{error} (every request now fails, even a trivial one)") from None
             raise
