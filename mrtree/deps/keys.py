@@ -13,7 +13,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128_digest
 
 from mrtree.deps.hashing import cache_key
-from mrtree.deps.reads import BYTES, CONTENT, LINE, NAME, ROOT, STAMP
+from mrtree.deps.reads import BYTES, CONTENT, LINE, NAME, PICKLED, ROOT, STAMP
 from mrtree.plan.tasks import TaskFailure
 
 BY_CONTENT = CONTENT | BYTES
@@ -35,6 +35,7 @@ class ItemFacts(NamedTuple):
     roots: bytes = b""
     content: bytes = b""  # of whole files, if they have been hashed
     content_kind: int = 0  # how they were: CONTENT or BYTES
+    stamps: bytes = b""  # of whole files whose `versions` are not their stamps
 
     def key(self, reads: int) -> bytes | None:
         """Return the hash of the facts that `reads` names, or None if they include unknown content."""
@@ -46,6 +47,7 @@ class ItemFacts(NamedTuple):
             self.names if reads & NAME else b"",
             self.lines if reads & LINE else b"",
             self.roots if reads & ROOT else b"",
+            self.stamps if reads & PICKLED else b"",
         )
         return xxh3_128_digest(b"".join(parts))
 

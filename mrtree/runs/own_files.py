@@ -17,6 +17,7 @@ from mrtree.text import printable
 
 if TYPE_CHECKING:
     from mrtree.output.map_output import MapOutputCheck
+    from mrtree.runs.scan import Dropper
 
 _WRITING_TIME = 3600  # seconds after its last record in which release 0.1 may have finished its output
 
@@ -44,7 +45,7 @@ class OwnFiles:
                 _refuse_unless_written(self._database, self._before, path)
 
     @property
-    def dropper(self) -> Callable[[list[str], list[tuple[int, str]]], set[int]] | None:
+    def dropper(self) -> Dropper | None:
         """With --map-output: a function from all the inputs to the indexes of those that are such outputs."""
         return self._check_map_output if self._files else None
 
@@ -91,7 +92,11 @@ def refuse_listed(database: Database, record: JobRecord, output: str) -> None:
 def _refuse_unless_written(database: Database, record: JobRecord | None, path: str) -> None:
     from mrtree.output import receipts
 
-    if receipts.wrote(database, path) or (record and _written_by_format_1(record, path)):
+    if receipts.wrote(database, path):
+        return
+    if record and _written_by_format_1(record, path):
+        receipt = receipts.Receipt(path, receipts.stamp_of(path) or "")  # that record is about to be replaced
+        database.put(receipt.address, receipt.dump())
         return
     shown = path if "://" in path or os.path.relpath(path).startswith("..") else os.path.relpath(path)
     raise UsageError(

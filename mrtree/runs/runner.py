@@ -371,11 +371,11 @@ class Runner:
             stage.add_leaves(stored_leaves(items, self._options.leaf_size or about.leaf_size))
             self._recorder.record.inputs = stage.inputs
             self._listed()
-        # A job that has never got to its end has had no time to see its files renamed.
-        elif (
-            not self._resumed
-            and before
-            and (before.state in ("complete", "incomplete") or self._has_completed())
+        # After a crash most files are yet to be mapped, and hashing them first costs about as much as a quick
+        # call. So that is done only if there are slow calls to find.
+        elif before and (
+            stage.stored_calls
+            or (not self._resumed and (before.state in ("complete", "incomplete") or self._has_completed()))
         ):
             self.scan.look_up_by_content(stage.keys, stage.results.reads)
         if index or self.scan is None:

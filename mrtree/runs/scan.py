@@ -6,6 +6,7 @@ all of them. A longer listing goes to a worker. Either way, the coordinator keep
 
 from __future__ import annotations
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,8 +20,10 @@ from mrtree.deps.keys import ShardKeys
 from mrtree.errors import MrtreeError
 from mrtree.plan.tasks import Death
 from mrtree.plan.tree import Leaf
+from mrtree.runs import delivery
 from mrtree.runs.prepare import Prepared
 from mrtree.sources.source import Page
+from mrtree.sources.urls import is_url
 from mrtree.store import records
 from mrtree.store.database import Database
 from mrtree.worker import context, scan
@@ -31,6 +34,9 @@ _LISTED_HERE = 2048  # inputs
 _SLOW_LISTING = 0.2  # seconds. A listing that took longer is not started again in a worker
 _PROBED_HERE = 1 << 20  # bytes that the coordinator reads
 _PAGE_NAMES, _PAGE_NAMES_TO_SPLIT = 8192, 1024
+
+# From all the names, and where each INPUT argument starts among them, to the indexes of those to leave out.
+Dropper = Callable[[list[str], list[tuple[int, str]]], set[int]]
 
 
 class ScanTask(NamedTuple):
@@ -52,7 +58,7 @@ class _DeferredProbe:
 class Scan:
     """Turns a job's inputs into leaves. `run` is the coordinator's own context.
 
-    `keep` may drop some of the inputs once it has seen them all, as --map-output needs to.
+    `dropper` names inputs to leave out once it has seen them all, as --map-output needs to.
     """
 
     def __init__(
@@ -61,7 +67,7 @@ class Scan:
         database: Database,
         run: RunContext,
         lists_in_worker: bool,
-        keep: Callable[[list[str], list[tuple[int, str]]], set[int]] | None = None,
+        dropper: Dropper | None = None,
     ) -> None:
         self._job, self._database, self._run = job, database, run
         stage = job.loaded.plan.stages[0]
@@ -79,8 +85,11 @@ class Scan:
         self._probed: dict[int, Probed] = {}
         self._taken = 0  # pages whose leaves have been handed over
         self._look_up: tuple[Sequence[ShardKeys], Sequence[int]] = (), ()
-        self._listing: Iterator[NamePage] | None = scan.name_pages(self._pages(keep), self._paging)
-        self._list_first_pages(lists_in_worker and not keep and not job.options.limit)
+        self._worker_lists = False
+        self._paused: Iterator[NamePage] | None = None  # our listing, until the worker's has overtaken it
+        self._repeated: int | None = None  # of a listing that was started again, the pages that have come
+        self._listing: Iterator[NamePage] | None = scan.name_pages(self._pages(dropper), self._paging)
+        self._list_first_pages(lists_in_worker and not dropper and not job.options.limit)
 
     def _here(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with context.entered(CallContext(self._run)):
@@ -88,20 +97,23 @@ class Scan:
 
     # Listing
 
-    def _pages(self, keep: Callable[[list[str], list[tuple[int, str]]], set[int]] | None) -> Iterator[Page]:
+    def _pages(self, dropper: Dropper | None) -> Iterator[Page]:
         job = self._job
         pages: Iterable[Page] = job.pages or ()
         if job.listing:
             pages = job.listing.pages(self._run.sources)
         elif job.manifest:
             pages = (Page(*it, None, {}) for it in records.manifest_pages(self._database, job.manifest))
-        if keep:
-            pages = _without_dropped(list(pages), keep)
+        if dropper:
+            pages = _without_dropped(list(pages), dropper)
         left = job.options.limit
-        for page in pages:
+        for page in (rest := iter(pages)):
             yield page if left is None else _part_of(page, range(min(left, len(page.names))))
             if left is not None and (left := left - len(page.names)) <= 0:
-                return
+                break
+        # Only a whole listing shows whether the output would replace an input.
+        if job.output and any(is_url(it) or os.path.exists(it) for it in delivery.output_paths(job.output)):
+            deque(rest, maxlen=0)
 
     def _list_first_pages(self, may_hand_over: bool) -> None:
         began = time.monotonic()
@@ -112,10 +124,10 @@ class Scan:
             self.list_next_page()
         listing = self._job.listing
         if self._listing and listing and may_hand_over and time.monotonic() - began < _SLOW_LISTING:
-            self._listing, self._repeated = None, 0
-            self._tasks.append(
-                ScanTask(scan.list_inputs, (listing, self._paging), self._listed, self._list_died)
-            )
+            self._paused, self._listing, self._repeated = self._listing, None, 0
+            argument = listing, self._paging
+            self._tasks.append(ScanTask(scan.list_inputs, argument, self._worker_ended, self._worker_died))
+            self._worker_lists = True
 
     @property
     def lists_here(self) -> bool:
@@ -124,30 +136,39 @@ class Scan:
 
     def list_next_page(self) -> None:
         if page := self._here(next, self._listing, None):
-            self.page_listed(page)
+            self._add_page(page)
             return
         listing, self._listing = self._job.listing, None
-        self._listed(ListResult(listing.hidden, listing.filtered, listing.met) if listing else ListResult())
-
-    _repeated: int | None = None  # of a listing that was started again, the pages that have come so far
+        self.result = ListResult(listing.hidden, listing.filtered, listing.met) if listing else ListResult()
 
     def page_listed(self, page: NamePage) -> None:
+        """Take the next page of the worker that lists."""
+        if self._worker_lists:
+            self._add_page(page)
+
+    def _add_page(self, page: NamePage) -> None:
         """Take the next page. A listing that was started again must first repeat the pages that we have."""
-        if self._repeated is not None and self._repeated < len(self.blocks):
-            if page.block != self.blocks[self._repeated]:
-                raise MrtreeError("the inputs changed while they were being listed. Run the job again")
+        if self._repeated is None or self._repeated == len(self.blocks):
+            self._repeated = self._paused = None
+            self._unprobed.append((len(self.blocks), page))
+            self.blocks.append(page.block)
+            self.inputs += page.inputs
+        elif page.block == self.blocks[self._repeated]:
             self._repeated += 1
-            return
-        self._repeated = None
-        self._unprobed.append((len(self.blocks), page))
-        self.blocks.append(page.block)
-        self.inputs += page.inputs
+        elif self._paused:  # a file has come or gone, so the two listings do not fit together
+            self._listing, self._paused, self._repeated, self._worker_lists = self._paused, None, None, False
+        else:
+            raise MrtreeError("the inputs changed while they were being listed. Run the job again")
 
-    def _listed(self, result: ListResult) -> None:
-        self.result = result
+    def _worker_ended(self, result: ListResult) -> None:
+        if self._worker_lists:
+            self.result = result
 
-    def _list_died(self, death: Death) -> None:
-        self._listing, self._repeated = scan.name_pages(self._pages(None), self._paging), 0
+    def _worker_died(self, death: Death) -> None:
+        if self._worker_lists:
+            self._listing = self._paused or scan.name_pages(self._pages(None), self._paging)
+            self._repeated = None if self._paused else 0
+            self._paused, self._worker_lists = None, False
 
     # Probing
 
@@ -232,15 +253,13 @@ def _part_of(page: Page, indexes: Sequence[int]) -> Page:
     return Page([page.names[at] for at in indexes], page.root, stamps, errors)
 
 
-def _without_dropped(
-    pages: list[Page], keep: Callable[[list[str], list[tuple[int, str]]], set[int]]
-) -> Iterator[Page]:
+def _without_dropped(pages: list[Page], dropper: Dropper) -> Iterator[Page]:
     names: list[str] = []
     roots = []
     for page in pages:
         roots.append((len(names), page.root))
         names += page.names
-    dropped = keep(names, roots)
+    dropped = dropper(names, roots)
     for page, ((first, _), (stop, _)) in zip(pages, pairwise([*roots, (len(names), "")]), strict=True):
         kept = (
             _part_of(page, [at - first for at in range(first, stop) if at not in dropped])

@@ -90,7 +90,7 @@ class StageRun:
             step=(stage.reading.rows or formats.ARROW_ROWS) if self.mode.arrow else stage.batch or 1,
         )
         self.inputs = self.size = 0  # of the leaves so far
-        self._stored_calls = self.results.stored_calls(1 << 16)
+        self.stored_calls = self.results.stored_calls(1 << 16)
 
     def add_leaves(self, leaves: Iterable[Leaf]) -> None:
         for leaf in leaves:
@@ -140,7 +140,7 @@ class StageRun:
         """Return how to look calls up in the call cache, or None if too few are stored to be worth it."""
         every_call = self.mode.one_call or self.stage.waits or self.stage.costly
         enough = 1 if every_call else min(self.scheduler.expected_calls // 200 + 1, 1 << 16)
-        if not always and self._stored_calls < enough:
+        if not always and self.stored_calls < enough:
             return None
         return CallLookUp(tuple(sorted(self.results.reads)), self._format_1)
 

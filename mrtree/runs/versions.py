@@ -135,6 +135,11 @@ class RunVersions:
             [now] = self.stages[index]
             if before.format > 1:
                 self.stages[index] = versions.keeping(now, saved)
+                if len(self.stages[index]) > 1 and (unconverted := before.stages[index].format_1):
+                    # The first of these versions stands for the code that runs, and the rest for older code.
+                    first = [] if self.format_1[index] else [now]
+                    rows, rooted, has_states = unconverted
+                    self.format_1[index] = Format1Keys((*first, *_from_hex(rows)), rooted, has_states)
             elif len(old := versions.keeping(self._comparable[index], saved)) > 1:
                 self.stages[index] = versions.keeping(now, old)
                 rooted = bool((keys := self.format_1[index]) and keys.rooted)

@@ -18,7 +18,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal, overload
 
 from xxhash import xxh3_128, xxh3_128_digest
 
-from mrtree.deps.reads import BYTES, CONTENT, NAME, STAMP
+from mrtree.deps.reads import BYTES, CONTENT, NAME, PICKLED, STAMP
 from mrtree.errors import CallError
 from mrtree.sources import compression, stamps
 from mrtree.sources.compression import BLOCK, MAGIC, STDIN, SUFFIXES
@@ -35,7 +35,7 @@ _KEEP_THE_MARK = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")  
 _ITSELF = NAME | STAMP  # the call may have seen anything about this very file
 # One match sends all that is not plain text to the slower path.
 _unusual = re.compile(b"|".join((MAGIC, ARCHIVE, UNSUPPORTED, rb"\0")), re.DOTALL).match
-_PICKLED = ("_bytes", "_encoding", "_location", "_name", "_stamp", "_text", "_verified")
+_PICKLED_FIELDS = ("_bytes", "_encoding", "_location", "_name", "_stamp", "_text", "_verified")
 
 
 class File:
@@ -64,10 +64,10 @@ class File:
         return f"File({self.name!r})"
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        self._reads |= _ITSELF
+        self._reads |= _ITSELF | PICKLED
         if self._task_reads is not None:
-            self._task_reads.add(_ITSELF)
-        return None, {name: getattr(self, name) for name in _PICKLED}
+            self._task_reads.add(_ITSELF | PICKLED)
+        return None, {name: getattr(self, name) for name in _PICKLED_FIELDS}
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         vars(self).update(state[1])

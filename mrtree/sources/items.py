@@ -107,10 +107,10 @@ class ListedItems:
         """Return the hashes that the cache keys of the items from `start` to `stop` are made of."""
         a, b = start - self.first, stop - self.first
         names = "\0".join(self.names[a:b]).encode(errors="surrogatepass") + b"\0%d" % (b - a)
-        if self.versions:
-            versions = self.versions[a * DIGEST : b * DIGEST]
-        else:
-            versions = identities(self.stamps[a * PACKED.size : b * PACKED.size]) if self.stamps else names
+        stamps = b""
+        if self.single and self.stamps:
+            stamps = identities(self.stamps[a * PACKED.size : b * PACKED.size])
+        versions = self.versions[a * DIGEST : b * DIGEST] or stamps or names
         lines = (
             [self.splits[at][_SPLIT_LINE] for at in range(a, b) if at in self.splits] if self.splits else []
         )
@@ -121,6 +121,7 @@ class ListedItems:
             xxh3_128_digest(ascii(self._roots(a, b)).encode()),
             xxh3_128_digest(self.digests[a * DIGEST : b * DIGEST]),
             self.digest_kind,
+            xxh3_128_digest(stamps) if self.versions and stamps else b"",
         )
 
     def format_1_key(self, start: int, stop: int, keys: format_1.Format1Keys, checksum: bool) -> bytes:

@@ -21,8 +21,8 @@ Members = dict[str, Stamp | str]  # by path within the archive: its stamp, or wh
 
 # Anything may inflate to the first size. Past that, it may be at most this many times its compressed size.
 FREE_SIZE, MOST_RATIO = 256 << 20, 200
-# The last number of a member's stamp is its place. The low bits hold the length of its path, which tells where
-# the archive's name ends, and the rest its offset in a tar.
+# The last number of a member's stamp is its place. The low bits hold the length of its path, which tells
+# where the archive's name ends, and the rest its offset in a tar.
 PATH_BITS = 16
 
 _RECORD, _LARGEST_RECORD = 10240, 1 << 20  # tar pads its end to a whole record

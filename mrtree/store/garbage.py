@@ -1,7 +1,7 @@
 """Garbage collection: deleting the entries and pack files that the latest complete run does not use.
 
-A run on some of a job's inputs must not drop the work on the others. So the store also remembers its widest
-manifest, for as long as any input that later runs leave out still exists, and keeps the work on that too.
+A run on some of a job's inputs must not drop the work on the others. So the store also keeps the work of a
+few earlier manifests, each for as long as one of its inputs still exists that later runs leave out.
 """
 
 from __future__ import annotations
@@ -11,13 +11,16 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from operator import itemgetter
+from typing import Any
 
 from mrtree.store import addresses, packs, records
 from mrtree.store.database import Database
 from mrtree.store.environment import explained
 from mrtree.store.lock import without_readers
 
-_WIDEST = b"#widest"
+_MANIFESTS = b"#widest"
+_MOST_MANIFESTS = 8  # beyond that, the one with the fewest inputs is forgotten
 _READER_WAIT = 0.05  # seconds: enough for a `status`, and no delay that a user would notice
 _NAMES_HELD = 50_000
 _NAMES_TRIED = 1000  # of each `_NAMES_HELD` that are left out
@@ -27,44 +30,56 @@ _MOST_SMALL_PACKS = 64
 
 
 def begin(database: Database, inputs: int, manifest: bytes, exists: Callable[[str], bool]) -> None:
-    """Record a run's manifest, of so many `inputs`, as the widest, unless a wider one is still in use."""
-    data = database.get(_WIDEST)
-    widest = json.loads(data) if data else None
-    if widest and inputs < widest["inputs"]:
-        left_out = _left_out(database, bytes.fromhex(widest["manifest"]), manifest)
-        if any(any(map(exists, names[:: len(names) // _NAMES_TRIED + 1])) for names in left_out):
-            if widest["top"] is None:
-                # Its run did not finish, so nothing lists what it needs. Keep all that is stored by now.
-                kinds = (kind for kind in addresses.SWEPT if kind != addresses.TOP)
-                stored = [key for kind in kinds for key in database.keys(kind)]
-                widest["top"] = _put_top(database, bytes.fromhex(widest["manifest"]), stored).hex()
-                database.put(_WIDEST, records.dump(widest))
-            return
-    database.put(_WIDEST, records.dump({"inputs": inputs, "manifest": manifest.hex(), "top": None}))
+    """Remember a run's manifest, of so many `inputs`, and forget the earlier ones that add nothing to it."""
+    remembered = _remembered(database)
+    others = [
+        it
+        for it in remembered
+        if it["manifest"] != manifest.hex()
+        and any(
+            any(map(exists, names[:: len(names) // _NAMES_TRIED + 1]))
+            for names in _left_out(database, bytes.fromhex(it["manifest"]), manifest)
+        )
+    ]
+    others = sorted(others, key=itemgetter("inputs"))[1 - _MOST_MANIFESTS :]
+    for other in others:
+        if other["top"] is None:
+            # Its run did not finish, so nothing lists what it needs. Keep all that is stored by now.
+            kinds = (kind for kind in addresses.SWEPT if kind != addresses.TOP)
+            stored = [key for kind in kinds for key in database.keys(kind)]
+            other["top"] = _put_top(database, bytes.fromhex(other["manifest"]), stored).hex()
+    latest = {"inputs": inputs, "manifest": manifest.hex(), "top": None}
+    database.put(_MANIFESTS, records.dump([*others, latest]))
+
+
+def _remembered(database: Database) -> list[dict[str, Any]]:
+    """Return the remembered manifests, with the latest run's last. Format 1 had only one."""
+    stored = json.loads(database.get(_MANIFESTS) or b"[]")
+    return stored if isinstance(stored, list) else [stored]
 
 
 def _batches(names: Iterator[str]) -> Iterator[set[str]]:
     return iter(lambda: set(islice(names, _NAMES_HELD)), set())
 
 
-def _left_out(database: Database, wider: bytes, narrower: bytes) -> Iterator[list[str]]:
-    """Yield the names that only the wider manifest has, in batches, without holding either manifest."""
+def _left_out(database: Database, earlier: bytes, latest: bytes) -> Iterator[list[str]]:
+    """Yield the names that only the earlier manifest has, in batches, without holding either manifest."""
 
     def names(manifest: bytes) -> Iterator[str]:
         return records.read_manifest(database, manifest)
 
     def candidates() -> Iterator[str]:
         # Two manifests are mostly in the same order, so one pass rules out nearly every name.
-        others = _batches(names(narrower))
+        others = _batches(names(latest))
         before: set[str] = set()
         here = next(others, set())
-        for batch in _batches(names(wider)):
+        for batch in _batches(names(earlier)):
             after = next(others, set())
             yield from batch - here - before - after
             before, here = here, after
 
     for batch in _batches(candidates()):
-        batch.difference_update(names(narrower))
+        batch.difference_update(names(latest))
         yield sorted(batch)
 
 
@@ -75,20 +90,18 @@ def _put_top(database: Database, manifest: bytes, needs: list[bytes]) -> bytes:
 
 
 def collect(database: Database, manifest: bytes, needs: list[bytes], generation: str) -> None:
-    """Delete what neither this complete run nor the widest run uses. `needs` lists this run's own entries.
+    """Delete what no remembered manifest's run uses. `needs` lists the entries of this complete run.
 
     If the store is being read, nothing is deleted, and the next complete run does it.
     """
-    top = _put_top(database, manifest, needs)
-    widest = json.loads(database.get(_WIDEST) or b"")
-    if widest["manifest"] == manifest.hex():
-        widest["top"] = top.hex()
-        database.put(_WIDEST, records.dump(widest))
+    remembered = _remembered(database)
+    remembered[-1]["top"] = _put_top(database, manifest, needs).hex()
+    database.put(_MANIFESTS, records.dump(remembered))
     database.commit()
     with explained(database.folder, "clean"), without_readers(database.folder, _READER_WAIT) as alone:
         if not alone:
             return
-        live = _reachable(database, [top, bytes.fromhex(widest["top"])])
+        live = _reachable(database, [bytes.fromhex(it["top"]) for it in remembered])
         for kind in addresses.SWEPT:
             database.delete(key for key in database.keys(kind) if key not in live)
         current = addresses.notes(generation)

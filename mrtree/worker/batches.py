@@ -29,11 +29,11 @@ from mrtree.plan.tasks import Cause, TaskFailure
 from mrtree.sources.file import File
 from mrtree.worker.arguments import ItemSlice
 from mrtree.worker.call_cache import SLOW, CachedCall, CallCache
-from mrtree.worker.collect import CallResult
+from mrtree.worker.collect import MOST_SKIPPED, CallResult
 from mrtree.worker.context import CallContext
 from mrtree.worker.errors import blame
 from mrtree.worker.link import BASE, CALLING, IDLE, OFFSET, PHASE, READING, WIDTH
-from mrtree.worker.map import MOST_SKIPPED, MapRunner
+from mrtree.worker.map import MapRunner
 
 # What it costs to store a call, in seconds. One that is quicker than that is as well made again.
 _STORING_A_PAIR, _HASHING_A_RECORD = 3e-6, 3e-7

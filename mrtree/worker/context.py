@@ -32,8 +32,17 @@ if TYPE_CHECKING:
     from mrtree.sources.inputs import Sources
     from mrtree.worker.link import Link
 
-_FIELD_READS = {"path": reads.NAME, "line": reads.LINE, "root": reads.ROOT, "delimiter": reads.DELIMITER}
-_SOURCE_READS = _FIELD_READS | dict.fromkeys(("__dict__", "__getstate__"), sum(_FIELD_READS.values()))
+_FIELD_READS = {
+    "path": reads.NAME | reads.STAMP,
+    "line": reads.LINE,
+    "root": reads.ROOT,
+    "delimiter": reads.DELIMITER,
+}
+_SOURCE_READS = {
+    **_FIELD_READS,
+    **dict.fromkeys(("__dict__", "__getstate__"), sum(_FIELD_READS.values())),
+    "name": reads.NAME,
+}
 
 
 class _Recorded:
@@ -54,7 +63,7 @@ class SourceInfo(_Recorded):
     @property
     def name(self) -> str:
         """The input as it is listed: a path, a URL, or a member of an archive."""
-        return getattr(self, "_name", None) or str(self.path) if self.path else ""
+        return getattr(self, "_name", None) or str(self.path or "")
 
     def __getattribute__(self, name: str) -> Any:
         if name in _SOURCE_READS and (note := getattr(self, "_note", None)):

@@ -158,6 +158,7 @@ class Examined(NamedTuple):
     splits: Sequence[Sequence[Any]] | None = None
     digest: bytes | None = None
     error: str | None = None
+    is_plain: bool = False  # whether it is known not to be compressed, so that its bytes are its content
 
 
 class Examine(NamedTuple):
@@ -206,7 +207,8 @@ def examine(task: Examine) -> dict[int, Examined]:
                 splits = formats.split(input, stage.each, stage.reading, split_size, run.reader_scratch)
             if task.digest_kind or (splits is None and (options.checksum or name == "-")):
                 digest = input.digest(raw=task.digest_kind != CONTENT)
-            found[index] = Examined(input.stamp, splits and list(map(tuple, splits)), digest)
+            is_plain = bool(digest and options.checksum and not input.compression)
+            found[index] = Examined(input.stamp, splits and list(map(tuple, splits)), digest, None, is_plain)
         except (CallError, OSError) as error:
             found[index] = Examined(stamp, error=getattr(error, "strerror", None) or str(error))
     return found
@@ -260,10 +262,14 @@ class _Prober:
         stamp = self._stamp(at)
         return stamps.is_local(stamp) or stamp[0] > (self._options.split_size or self._mode.split_size)
 
+    @property
+    def _stored_kind(self) -> int:
+        """How the files of the stored results were hashed: CONTENT, BYTES, or 0 if they were not."""
+        return next((it for it in (CONTENT, BYTES) if any(reads & it for reads in self._task.reads)), 0)
+
     def _unknown_files(self) -> tuple[list[int], int]:
         """Return the local files of the leaves that are not stored by stamp, and how to hash them."""
-        every_reads = self._task.reads
-        kind = next((it for it in (CONTENT, BYTES) if any(reads & it for reads in every_reads)), 0)
+        every_reads, kind = self._task.reads, self._stored_kind
         wanted: list[int] = []
         for start, stop, most in self._each_group() if kind else ():
             for a, b in self._cuts(range(start, stop), self._sizes[start:stop], most):
@@ -375,11 +381,13 @@ class _Prober:
         found = [self._examined.get(at) for at in range(start, stop)] if kind and self._examined else []
         if not any(found):
             return items
-        if not (self._options.checksum or "-" in names):  # the hashes only help to find stored results
-            digests = b"".join(
-                (it and it.digest) or cache_key(name) for name, it in zip(names, found, strict=True)
-            )
-            return replace(items, digests=digests, digest_kind=kind)
+        stored_kind = self._stored_kind
+        if stored_kind:  # these hashes only help to find stored results
+            usable = [it and (kind == stored_kind or it.is_plain) and it.digest for it in found]
+            digests = b"".join(it or cache_key(name) for name, it in zip(names, usable, strict=True))
+            items = replace(items, digests=digests, digest_kind=stored_kind)
+        if not (self._options.checksum or "-" in names):
+            return items
         errors |= {at: it.error for at, it in enumerate(found) if it and it.error}
         versions = [
             (it and it.digest) or cache_key(self._stamp(at)[:5]) for at, it in enumerate(found, start)
@@ -427,7 +435,7 @@ class _Prober:
 
     def _parts_of(self, at: int) -> Iterator[_Part]:
         name, stage = self._names[at], self._stage
-        stamp, splits, digest, error = self._examined.get(at) or Examined(self._stamp(at))
+        stamp, splits, digest, error, _ = self._examined.get(at) or Examined(self._stamp(at))
         error = error or self._errors.get(at)
         if not splits:
             version = cache_key(

@@ -222,9 +222,11 @@ class SerialRunner(MapRunner):
                 error = raised
         self._slots[PHASE] = IDLE
         if error is None:
-            if not self.call_cache.by_argument:
+            seconds += perf_counter() - resumed
+            # No call can change a line, so its hash may be taken afterwards.
+            if not self.call_cache.by_argument or (not digest and seconds > SLOW and type(argument) is str):
                 digest = self.call_cache.digest(position, argument)
-            self._settle(position, result, seconds + perf_counter() - resumed, digest)
+            self._settle(position, result, seconds, digest)
         else:
             cause = self.cause(error)
             error.__traceback__ = None  # its frames hold this one, and all that the call held

@@ -1,6 +1,7 @@
 """What a result depends on is recorded as it happens, and no output replaces an input."""
 
 import json
+import os
 import shutil
 from contextlib import closing
 
@@ -21,6 +22,11 @@ def job_of(mr, expression, fields="", each="file"):
         "job.py",
         f"{HEAD}job = Job(lambda it: note_call(1) or [('k', {expression})], each={each!r}, {fields})",
     )
+
+
+def stored(mr, kind):
+    with closing(opening.open_to_read(str(mr.state / "job"))) as database:
+        return len(database.keys(kind))
 
 
 def values(mr, *arguments, **options):
@@ -198,3 +204,103 @@ job = Job(lambda value: note_call(value) if value == "0" else [("k", int(value))
     assert "listed" not in [json.loads(line)["event"] for line in process.communicate()[1].splitlines()]
     mr.write("go")
     assert mr.pairs("resume", "job") == [("k", sum(range(60_000)))]
+
+
+@pytest.mark.parametrize("victim", ["in/0.txt", "in/999.txt"], ids=["within", "beyond"])
+def test_a_trial_run_replaces_no_input(mr, victim):
+    for number in range(1000):
+        mr.write(f"in/{number}.txt", "word")
+    done = mr("run", "wordcount", "in", "--limit=2", "-o", victim, code=2)
+    assert "both an INPUT and the output" in done.stderr and (mr.folder / victim).read_text() == "word"
+
+
+def test_a_folder_that_receives_a_file_while_it_is_listed_is_no_error(mr):
+    for number in range(6000):
+        mr.write(f"in/{number}", "1")
+    # Only a worker makes the file, so its listing differs from the one that the coordinator began.
+    job = """
+import sys
+if "mrtree.worker.process" in sys.modules:
+    open("in/00", "a").close()
+job = Job(lambda file: [("k", len(file.text))], reducers.sum)
+"""
+    mr.write("job.py", HEAD + job)
+    assert values(mr, "in") == [6000]
+
+
+@pytest.mark.parametrize("pause", [0, 0.01], ids=["quick", "slow"])
+def test_a_files_dates_count_if_the_mapper_took_its_path_from_source(mr, pause):
+    path = mr.write("in/a", "x")
+    job_of(mr, f"time.sleep({pause}) or it.text and source().path.stat().st_mtime")
+    for mtime in 1000, 2000:
+        os.utime(path, (mtime, mtime))
+        assert values(mr, "in") == [mtime]
+
+
+@pytest.mark.parametrize("read", ["it.text", "it.bytes.decode()"])
+def test_checksum_finds_the_work_on_renamed_files(mr, read):
+    for name in "abc":
+        mr.write(f"in/{name}", name)
+    job_of(mr, read)
+    values(mr, "in", "--checksum"), take_calls(mr)
+    for name in "abc":
+        (mr.folder / "in" / name).rename(mr.folder / "in" / f"{name}.1")
+    assert values(mr, "in", "--checksum") == list("abc") and take_calls(mr) == []
+
+
+def test_a_stored_file_can_be_read_after_it_was_touched_under_checksum(mr):
+    path = mr.write("in/a", "a")
+    job = "job = Job(lambda it: [('k', it)], lambda key, files: ''.join(it.text for it in files))"
+    mr.write("job.py", HEAD + job)
+    run = "in", "--checksum", "--leaf-size=1"
+    assert values(mr, *run) == ["a"]
+    os.utime(path, (1, 1)), mr.write("in/b", "b")
+    assert values(mr, *run) == ["ab"]
+
+
+@pytest.mark.parametrize("how", ["run", "resume"])
+def test_slow_calls_of_an_interrupted_first_run_are_found_by_content(mr, how):
+    for name in "abcz":
+        mr.write(f"in/{name}", name)
+    job = """
+def mapper(file):
+    note_call(file.text)
+    time.sleep(0.01)
+    while file.text == "z" and not os.path.exists("go"):
+        time.sleep(0.01)
+    yield "k", 1
+job = Job(mapper, reducers.sum)
+"""
+    mr.write("job.py", HEAD + job)
+    process = mr.start("run", "job.py", "in", "--name=job", "-j1")
+    wait_for(lambda: "z" in take_calls(mr))
+    wait_for(lambda: stored(mr, addresses.CALL) >= 6)  # each under its content and under its stamp
+    process.terminate(), process.wait(), mr.write("go")
+    for name in "abc":
+        (mr.folder / "in" / name).chmod(0o600)
+    assert (values(mr, "in") if how == "run" else [mr.pairs("resume", "job")[0][1]]) == [4]
+    assert take_calls(mr) == ["z"]
+
+
+def test_one_slow_line_in_a_hundred_is_not_mapped_again(mr):
+    path = mr.write("in", "".join(f"{number}\n" for number in range(1, 1000)))
+    job = """
+def mapper(line):
+    if line.endswith("00"):
+        note_call(line), time.sleep(0.02)
+    yield "k", 1
+job = Job(mapper, reducers.sum, each="line")
+"""
+    mr.write("job.py", HEAD + job)
+    values(mr, "in"), take_calls(mr)
+    path.write_text(path.read_text() + "1000\n")
+    assert values(mr, "in") == [1000] and take_calls(mr) == ["1000"]
+
+
+def test_runs_on_different_selections_keep_each_others_work(mr):
+    for name in "abcd":
+        mr.write(name, name)
+    job_of(mr, "it.text")
+    for selection in ["ab", "bc", "d"] * 2:
+        assert values(mr, *selection, "--leaf-size=1") == list(selection)
+    assert len(take_calls(mr)) == 4

@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 from support.calls import take_calls
-from support.cli import ROOT
+from support.cli import ROOT, wait_for
 
 from mrtree.store.database import Database
 
@@ -51,6 +51,17 @@ def test_old_results_are_not_used_for_other_code(mr, runs):
         ("total", sum(range(50, 60))),
     ]
     assert mr.pairs(*runs["values"]) == [("total", sum(range(60)))]
+
+
+def test_old_results_outlast_a_second_interruption_under_keep_done(mr, runs):
+    job = mr.folder / "job.py"
+    stop = "    while not os.path.exists('go'):\n        time.sleep(0.01)\n    time.sleep(0.02)"
+    job.write_text(job.read_text().replace("    time.sleep(0.02)", stop))
+    process = mr.start("resume", "lines", "--keep-done", "-j1")
+    wait_for(lambda: take_calls(mr))
+    process.kill(), process.wait(), mr.write("go")
+    assert mr.pairs("resume", "lines") == [("sum", sum(range(10, 60)))]
+    assert sorted(map(int, take_calls(mr))) == list(range(50, 60))
 
 
 def test_files_of_map_output_are_kept_and_variables_count_from_now_on(mr, runs):
