@@ -264,7 +264,8 @@ class _Records:
     def __iter__(self) -> Iterator[Record]:
         if _native:
             names = list(map(sys.intern, self.raw.schema.names))
-            return iter(_native.ArrowIterator(self.raw, names, _values))
+            records: Iterable[Record] = _native.ArrowIterator(self.raw, names, _values)
+            return iter(records)
         starts = range(0, len(self), _DICTS_AT_ONCE)
         return chain.from_iterable(_dicts(self.raw.slice(start, _DICTS_AT_ONCE)) for start in starts)
 

@@ -145,8 +145,8 @@ class CountingClient(ModelClient):
 def _placeholder(schema: Schema | None, seed: str, items: int, name: str = "") -> Any:
     """Return a made-up answer of a typical size, which differs with the seed."""
     match schema:
-        case {"type": [kind, *_], **rest}:
-            return _placeholder({**rest, "type": kind}, seed, items, name)
+        case {"type": [kind, *_]} if schema:
+            return _placeholder({**schema, "type": kind}, seed, items, name)
         case {"anyOf": [dict() as kind, *_]}:
             return _placeholder(kind, seed, items, name)
         case {"type": "object", "properties": fields}:

@@ -162,7 +162,8 @@ def encode_files(
         shards = (part.chunks for part in parts)
     else:
         shards = (_file(encoder, some, layout.compression) for some in _shards(parts, layout))
-    yield next(shards, None) or (encoder.file(()) if is_parquet else _file(encoder, (), layout.compression))
+    first = next(shards, None)
+    yield first or (encoder.file(()) if is_parquet else _file(encoder, (), layout.compression))
     yield from shards
 
 

@@ -250,7 +250,10 @@ def test_a_type_checker_infers_the_results(mr):
 def test_a_named_call_has_the_hash_that_release_0_1_gave_it():
     """Its stored work is found by that hash, though these classes have moved and `Job` has new fields."""
     job = Job(partial(max, mrtree.File, mrtree.Chunk, mrtree.source), reducers.sum, timeout=3)
-    assert portable.version(partial(api._of_objects, job), codec.MOVED).hex() == "b48ac7f09ae798a8165c7b0813444014"
+    assert (
+        portable.version(partial(api._of_objects, job), codec.MOVED).hex()
+        == "b48ac7f09ae798a8165c7b0813444014"
+    )
 
 
 def test_an_inline_run_that_stops_lets_its_waiting_threads_go(mr):

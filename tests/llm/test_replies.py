@@ -107,7 +107,9 @@ def test_a_full_shared_context_lowers_the_concurrency(model):
 def test_waiting_in_a_servers_queue_is_no_timeout():
     with FakeModel(delay=0.1, slots=1) as server:
         options = "--api-base", server.url, "--concurrency", 20
-        assert len(run(documents(20), mapper(timeout=1, max_retries_per_timeout=0), options=options).rows) == 20
+        assert (
+            len(run(documents(20), mapper(timeout=1, max_retries_per_timeout=0), options=options).rows) == 20
+        )
     assert len(server.calls) == 20
 
 

@@ -28,7 +28,10 @@ def words(file):
 
 job = Job(words, reducers.sum)
 """
-LINES = "from mrtree import Job, reducers\njob = Job(lambda line: [('sum', int(line))], reducers.sum, each='line')"
+LINES = """
+from mrtree import Job, reducers
+job = Job(lambda line: [('sum', int(line))], reducers.sum, each='line')
+"""
 
 
 def archive(kind, files):
