@@ -22,18 +22,30 @@ class Data:
         return max(least, round(number * self.scale))
 
     def docs(self) -> Path:
-        return self._find("docs", self.scaled(40_000), _docs)
+        return self.find("docs", self.scaled(40_000), _docs)
 
     def tiny(self) -> Path:
-        return self._find("tiny", self.scaled(200_000), _tiny)
+        return self.find("tiny", self.scaled(200_000), _tiny)
 
     def table(self) -> Path:
-        return self._find("table.csv", self.scaled(5_000_000), _table)
+        return self.find("table.csv", self.scaled(5_000_000), _table)
+
+    def parquet(self) -> Path:
+        """Return the table as Parquet, in row groups of 125,000."""
+
+        def convert(path: Path, rows: int) -> None:
+            import pyarrow.csv
+            import pyarrow.parquet
+
+            pyarrow.parquet.write_table(pyarrow.csv.read_csv(self.table()), path, min(125_000, 1 + rows // 8))
+
+        return self.find("row-groups.parquet", self.scaled(5_000_000), convert)
 
     def empty_files(self, count: int) -> Path:
-        return self._find("empty", count, lambda root, count: _spread(root, repeat("", count)))
+        return self.find("empty", count, lambda root, count: _spread(root, repeat("", count)))
 
-    def _find(self, name: str, size: int, make: Callable[[Path, int], None]) -> Path:
+    def find(self, name: str, size: int, make: Callable[[Path, int], None]) -> Path:
+        """Return a data set of this size, which `make` writes if it is not there yet."""
         if self.given and (self.given / name).exists():
             return self.given / name
         folder = self.cache / f"{Path(name).stem}-{size}"

@@ -52,6 +52,9 @@ class Bench:
     def peer(self, name: str, workload: str, *inputs: Path) -> Command:
         return [sys.executable, "-P", HERE / "peers.py", name, workload, str(self.workers), ANSWER, *inputs]
 
+    def record_peer(self, name: str, *arguments: str | Path) -> Command:
+        return [sys.executable, "-P", HERE / "record_peers.py", name, str(self.workers), *arguments]
+
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         self.data.cache.mkdir(parents=True, exist_ok=True)

@@ -135,7 +135,8 @@ def duckdb(workload, path, workers):
 
     names = ["count", "sum", "min", "max", "mean"] if workload == "stats" else ["sum"]
     columns = ", ".join(f"{name}(temperature)" for name in names)
-    query = f"select station, {columns} from read_csv(?) group by station"
+    reader = "read_parquet" if path.endswith(".parquet") else "read_csv"
+    query = f"select station, {columns} from {reader}(?) group by station"
     rows = duckdb.connect(config={"threads": workers}).execute(query, [path]).fetchall()
     if workload == "stats":
         return {station: dict(zip(names, values, strict=True)) for station, *values in rows}

@@ -130,7 +130,7 @@ def _while_tasks_run(trace: Trace) -> tuple[float, float]:
     return ended.own_cpu - stage.own_cpu, trace.workers_cpu - (stage.cpu - stage.own_cpu)
 
 
-def _need(*modules: str) -> None:
+def need(*modules: str) -> None:
     if missing := [module for module in modules if not find_spec(module)]:
         raise Skipped(f"needs {' and '.join(missing)}: pip install -e '.[bench]'")
 
@@ -188,7 +188,7 @@ def index(bench: Bench) -> Result:
 
 
 def chunks(bench: Bench) -> Result:
-    _need("duckdb", "polars")
+    need("duckdb", "polars")
     path = bench.data.table()
     entrants = {"duckdb": bench.peer("duckdb", "table", path), "mrtree": bench.job("chunks.py", path)}
     title = f"Sum by key of a {path.stat().st_size / MB:,.0f} MB CSV file, in chunks with polars"
@@ -196,7 +196,7 @@ def chunks(bench: Bench) -> Result:
 
 
 def stats(bench: Bench) -> Result:
-    _need("duckdb")
+    need("duckdb")
     path = bench.data.table()
     entrants = {
         "duckdb": bench.peer("duckdb", "stats", path),
@@ -237,7 +237,7 @@ def shell(bench: Bench) -> Result:
 
 
 def dask_engine(bench: Bench) -> Result:
-    _need("distributed")
+    need("distributed")
     from distributed import LocalCluster
 
     docs = bench.data.docs()

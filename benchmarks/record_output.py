@@ -52,11 +52,7 @@ def _make_corpus(root: Path, files: int) -> None:
 
 
 def _corpus(bench: Bench, times: int = 1) -> Path:
-    return bench.data._find("corpus", times * bench.data.scaled(FILES, 2), _make_corpus)
-
-
-def _peer(bench: Bench, name: str, *arguments: str | Path) -> Command:
-    return [sys.executable, "-P", HERE / "output_peers.py", name, str(bench.workers), *arguments]
+    return bench.data.find("corpus", times * bench.data.scaled(FILES, 2), _make_corpus)
 
 
 def _job(bench: Bench, name: str, *arguments: str | Path) -> Command:
@@ -84,9 +80,9 @@ def filter_corpus(bench: Bench) -> Result:
         with bench.scratch() as folder:
             shutil.copytree(_corpus(bench), raw := folder / "raw")  # which also warms the page cache
             commands = {
-                "pool": _peer(bench, "filter", raw, "pool"),
+                "pool": bench.record_peer("filter", raw, "pool"),
                 "mrtree": _job(bench, "output_filter.py", raw, "--map-output", "clean/{rel}"),
-                "pool, zlib-ng": _peer(bench, "filter", raw, "quick", "zlib-ng"),
+                "pool, zlib-ng": bench.record_peer("filter", raw, "quick", "zlib-ng"),
             }
             for name in [*commands][turn % 3 :] + [*commands][: turn % 3]:
                 seconds[name].append(timed(commands[name], folder))
@@ -146,17 +142,12 @@ def _count_lines(folder: Path) -> int:
 
 
 def arrow(bench: Bench) -> Result:
-    races._need("pyarrow")
-
-    def convert(path: Path, rows: int) -> None:
-        import pyarrow.csv
-        import pyarrow.parquet
-
-        pyarrow.parquet.write_table(pyarrow.csv.read_csv(bench.data.table()), path, row_group_size=250_000)
-
-    rows = bench.data.scaled(5_000_000)
-    path = bench.data._find("stations.parquet", rows, convert)
-    entrants = {"pool": _peer(bench, "arrow", path, ANSWER), "mrtree": bench.job("output_arrow.py", path)}
+    races.need("pyarrow")
+    rows, path = bench.data.scaled(5_000_000), bench.data.parquet()
+    entrants = {
+        "pool": bench.record_peer("arrow", path, ANSWER),
+        "mrtree": bench.job("output_arrow.py", path),
+    }
     title = f"Sum by key of {rows:,} rows of Parquet, by a group-by on each Arrow batch"
     return races.run(bench, races.Race(title, entrants, 1.0, figures=lambda traces: []))
 

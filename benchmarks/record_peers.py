@@ -1,13 +1,14 @@
 """The Pool scripts that the record benchmarks race against.
 
-python output_peers.py filter WORKERS CORPUS OUT [zlib-ng]
-python output_peers.py arrow WORKERS TABLE.parquet OUT.jsonl
+python record_peers.py filter WORKERS CORPUS OUT [zlib-ng]
+python record_peers.py arrow|rows WORKERS TABLE.parquet OUT.jsonl
 """
 
 import gzip
 import os
 import sys
 from collections import Counter
+from functools import partial
 from multiprocessing import Pool
 from pathlib import Path
 
@@ -49,17 +50,29 @@ def sum_row_group(task):
     return dict(zip(sums["station"].to_pylist(), sums["temperature_sum"].to_pylist(), strict=True))
 
 
-def sum_table(workers, path, out):
+def sum_rows(task):
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(task[0]).read_row_group(task[1], use_threads=False)
+    total = {}
+    for row in table.to_pylist():
+        key = row["station"]
+        total[key] = total.get(key, 0) + round(float(row["temperature"]) * 10)
+    return total
+
+
+def sum_table(work, workers, path, out):
     import pyarrow.parquet
 
     totals = Counter()
     tasks = [(path, group) for group in range(pyarrow.parquet.ParquetFile(path).num_row_groups)]
     with Pool(int(workers)) as pool:
-        for sums in pool.imap(sum_row_group, tasks):
+        for sums in pool.imap(work, tasks):
             totals.update(sums)
     with open(out, "wb") as file:
         file.writelines(orjson.dumps({"key": key, "value": totals[key]}) + b"\n" for key in sorted(totals))
 
 
 if __name__ == "__main__":
-    {"filter": filter_corpus, "arrow": sum_table}[sys.argv[1]](*sys.argv[2:])
+    scripts = {"arrow": partial(sum_table, sum_row_group), "rows": partial(sum_table, sum_rows)}
+    (scripts | {"filter": filter_corpus})[sys.argv[1]](*sys.argv[2:])
