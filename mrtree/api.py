@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import accumulate, chain, islice
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 from mrtree import engines, views
 from mrtree.errors import Incomplete, UsageError
@@ -110,9 +110,25 @@ def run_program(build: Build, inputs: Iterable[StrPath], **options: Any) -> Resu
     return _call("run", build, [os.fspath(input) for input in inputs], None, options)
 
 
+@overload
 def mapreduce(
     items: Iterable[T],
-    mapper: Callable[[T], Pairs[K]] | Callable[[T, Any], Pairs[K]],
+    mapper: Callable[[T], Pairs[K]],
+    reducer: Callable[[K, list[Any]], R],
+    combiner: Callable[[K, list[Any]], Any] | None = None,
+    **options: Any,
+) -> dict[K, R]: ...
+@overload
+def mapreduce(
+    items: Iterable[T],
+    mapper: Callable[[T, Any], Pairs[K]],
+    reducer: Callable[[K, list[Any]], R],
+    combiner: Callable[[K, list[Any]], Any] | None = None,
+    **options: Any,
+) -> dict[K, R]: ...
+def mapreduce(
+    items: Iterable[T],
+    mapper: Callable[..., Pairs[K]],
     reducer: Callable[[K, list[Any]], R],
     combiner: Callable[[K, list[Any]], Any] | None = None,
     **options: Any,

@@ -8,17 +8,17 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from mrtree import text
 from mrtree.errors import UsageError
+from mrtree.frozen import frozen
 
 EACH = ("file", "line", "record", "chunk", "value", "arrow")
 ENGINES = ("local", "inline", "dask")
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     """The checked options of one run. None means "not given".
 

@@ -46,14 +46,15 @@ def _run(words: list[str], given: dict[str, Any], server: ForkServer | None, pro
     job = "" if commands else "".join(words[:1])
     with interruptible(), engines.started(options, job=job, server=server) as make_engine:
         spec, inputs = _job(words, commands, settings, options)
+        engine = make_engine()
         if options.watch:
             from mrtree.runs.watch import watch
 
-            watch(spec, inputs, options, make_engine(), progress.attempt)
+            watch(spec, inputs, options, engine, progress.attempt)
         else:
             from mrtree.runs.commands import start
 
-            progress.show(partial(start, spec, inputs, options, make_engine()))
+            progress.show(partial(start, spec, inputs, options, engine))
 
 
 def resume(id: str, arguments: Mapping[str, Any]) -> int:

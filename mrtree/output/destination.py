@@ -11,12 +11,12 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import count, takewhile
 from typing import TYPE_CHECKING, Any
 
 from mrtree.errors import MrtreeError, UsageError
+from mrtree.frozen import frozen
 from mrtree.output import compression, files, parts
 from mrtree.output.encoders import to_utf8
 from mrtree.output.parts import FORMATS, EncodingWorkers, Layout
@@ -77,7 +77,7 @@ def existing_shards(pattern: str) -> list[str]:
     return [pattern.removesuffix(name) + it for it in sorted(filter(matches, names))]
 
 
-@dataclass(frozen=True)
+@frozen
 class Destination:
     """An output and its options. `path` is a file or a URL, or None or "-" for stdout."""
 

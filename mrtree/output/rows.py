@@ -6,7 +6,7 @@ import heapq
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, starmap
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +14,7 @@ from mrtree.blocks.codec import Blocks, Run, decode
 from mrtree.blocks.held import in_memory
 from mrtree.blocks.keys import rank
 from mrtree.errors import MrtreeError
+from mrtree.frozen import frozen
 from mrtree.output.values import NoForm
 from mrtree.text import printable
 
@@ -24,7 +25,7 @@ T = TypeVar("T")
 Block = tuple[list[Any], list[Any]]  # a column of keys, and a column of values
 
 
-@dataclass(frozen=True)
+@frozen
 class ResultRows:
     """The rows of a result. Each call of `blocks` starts a pass over them, in their final order."""
 

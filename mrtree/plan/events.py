@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from mrtree.frozen import frozen
 from mrtree.plan.tree import Shard
 
 JobState = Literal["running", "complete", "incomplete", "interrupted", "failed"]
@@ -43,7 +44,7 @@ class Failure:
         return self.input if self.line is None else f"{self.input}:{self.line}"
 
 
-@dataclass(frozen=True)
+@frozen
 class RunStarted:
     id: str
     stages: tuple[str, ...]  # their names
@@ -52,7 +53,7 @@ class RunStarted:
     state_dir: str | None = None  # as it was given
 
 
-@dataclass(frozen=True)
+@frozen
 class ListingProgress:
     """The first stage's tree is not known yet, and mapping has begun. Sent on each tick until then."""
 
@@ -62,7 +63,7 @@ class ListingProgress:
     calls: tuple[str, ...] = ()  # the inputs that are being mapped
 
 
-@dataclass(frozen=True)
+@frozen
 class Listed:
     """The manifest is known. Until the first stage starts, its inputs are being looked at."""
 
@@ -70,7 +71,7 @@ class Listed:
     hidden: int  # entries that a walk skipped
 
 
-@dataclass(frozen=True)
+@frozen
 class StageStarted:
     stage: int
     name: str
@@ -80,7 +81,7 @@ class StageStarted:
     bytes: int
 
 
-@dataclass(frozen=True)
+@frozen
 class ShardChanged:
     """A shard starts as "waiting" with nothing done, and no event says so."""
 
@@ -93,7 +94,7 @@ class ShardChanged:
     seconds: float = 0.0  # of work in this shard itself
 
 
-@dataclass(frozen=True)
+@frozen
 class Working:
     """What the workers are on just now. It replaces the last such event."""
 
@@ -102,26 +103,26 @@ class Working:
     ahead: Mapping[str, float]  # a leaf's path -> items that running tasks have passed, beyond `done`
 
 
-@dataclass(frozen=True)
+@frozen
 class Failed:
     stage: int
     path: str
     failure: Failure
 
 
-@dataclass(frozen=True)
+@frozen
 class Counted:
     """The job's own counters so far: tokens, calls reused, a streaming command's counters."""
 
     counters: Mapping[str, int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Notice:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class RunEnded:
     """The last event, however the run ends. The result is written after it."""
 

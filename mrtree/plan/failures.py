@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
+from mrtree.frozen import frozen
 from mrtree.plan.positions import ITEM, Spans, item_end
 from mrtree.plan.tasks import Cause, Death, TaskFailure
 from mrtree.text import Tolerance
@@ -15,7 +16,7 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
 _FAIL_FAST_CALLS = 100
 
 
-@dataclass(frozen=True)
+@frozen
 class Tries:
     """How often one call, or one merge, has raised an error or taken its worker down."""
 

@@ -26,7 +26,7 @@ class Grant(NamedTuple):
 Holder = tuple[int, int]  # worker, ticket
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Pool:
     waiting: deque[tuple[Holder, Request]] = field(default_factory=deque)
     free: list[int] = field(default_factory=list)

@@ -51,7 +51,7 @@ class _PendingRange:
     again: bool = field(default=False, compare=False)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _PendingMerge:
     shard: ShardStatus
     keys: KeyRange
@@ -92,7 +92,7 @@ class Scheduler:
         self._per_call: float | None = None  # seconds
         self._fail_fast = FailFastCheck(may_give_up, policy.tolerate)
         self._first_leaf: ShardStatus | None = None  # it waits until we know whether it is the root
-        self._closed = False
+        self._closed = self._has_reused = False
         self._early_rows: dict[int, RowsReady] = {}  # by start; they wait for earlier positions
         self._streamed = 0  # a position
         self.shards: dict[int, ShardStatus] = {}  # by number: the leaves in order, then the others
@@ -280,7 +280,7 @@ class Scheduler:
     def _open(self, leaf: ShardStatus) -> None:
         stored, start, stop = self._cache.leaf(leaf), leaf.shard.start * ITEM, leaf.shard.stop * ITEM
         if isinstance(stored, Partial):
-            leaf.reused = leaf.shard.items
+            leaf.reused, self._has_reused = leaf.shard.items, True
             if stored.calls:
                 self._fail_fast.turn_off()
             for failure in stored.failures:
@@ -301,7 +301,8 @@ class Scheduler:
         """Return a fair share of the calls that are left, so that workers finish together."""
         if self._policy.concurrency:
             return min(self._unassigned // slots, max(4 * self._policy.concurrency, 256))
-        if self._keeps_tree and not self._closed and not self._streams:  # more is coming
+        # While leaves are being added, more work is coming, unless this is a rerun.
+        if self._keeps_tree and not (self._closed or self._streams or self._has_reused):
             return self._unassigned
         if self._per_call is None:
             return 1 if self._streams else self._unassigned // (2 * slots) if slots > 1 else self._unassigned

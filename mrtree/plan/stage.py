@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from mrtree import text
+from mrtree.frozen import frozen
 
 if TYPE_CHECKING:
     from mrtree.blocks.folds import Fold
@@ -45,7 +46,7 @@ class HasFold(Protocol):
     _fold: Fold
 
 
-@dataclass(frozen=True)
+@frozen
 class Reading:
     """The settings that say how to read an input. None and () leave a choice to the reader."""
 
@@ -68,7 +69,7 @@ class Reading:
         return replace(self, **chosen)
 
 
-@dataclass(frozen=True)
+@frozen
 class Policy:
     """How a stage's calls are made: retries, limits and tolerance. No cache key depends on it."""
 
@@ -89,7 +90,7 @@ class Policy:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Stage:
     """One pass over the data: a function that gives pairs, and what is done with them.
 
@@ -152,7 +153,7 @@ Shape = Literal["pairs", "records", "raw"]
 Rows = Iterator[tuple[Any, Any]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     """A job as the engine runs it: stages, their dependencies, and the files that it writes."""
 
@@ -204,7 +205,7 @@ class LoadedJob(NamedTuple):
     sources: ModuleSources
 
 
-@dataclass(frozen=True)
+@frozen
 class JobSpec:
     """What a loader needs to build a job's plan. Every process builds its own, so no function is sent.
 

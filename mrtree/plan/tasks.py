@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from mrtree.blocks.codec import Run
 from mrtree.blocks.keys import Rank
+from mrtree.frozen import frozen
 
 Tallies = tuple[tuple[str, int], ...]  # counts by name that belong to a result, such as lines left out
 
@@ -40,7 +40,7 @@ class TaskFailure(NamedTuple):
         return self.start == self.stop
 
 
-@dataclass(frozen=True)
+@frozen
 class Checkpoint:
     """What the calls from `start` to `stop` gave. A leaf is made of checkpoints."""
 
@@ -62,7 +62,7 @@ class Checkpoint:
     items_key: bytes = b""
 
 
-@dataclass(frozen=True)
+@frozen
 class Partial:
     """A shard's result. It is stored under `fingerprint`, and the parent's is made from `identity`.
 
@@ -79,7 +79,7 @@ class Partial:
     reached: Rank | None = None  # of a key range that was merged only up to this key
 
 
-@dataclass(frozen=True)
+@frozen
 class Map:
     """A task that calls a stage's function at the positions from `start` to `stop` of one leaf."""
 
@@ -93,7 +93,7 @@ class Map:
     last_try: bool = True  # no retries are left, so a batch that fails is halved
 
 
-@dataclass(frozen=True)
+@frozen
 class Merge:
     """A task that joins the keys from `low` up to `high` of some sorted runs."""
 
@@ -108,7 +108,7 @@ class Merge:
     clean: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Death:
     """Why a task was lost (a crash, kill or time-out), and which calls were running."""
 

@@ -7,12 +7,13 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from mrtree import formats
 from mrtree.deps.versions import job_id
 from mrtree.errors import UsageError
+from mrtree.frozen import frozen
 from mrtree.options import Options
 from mrtree.plan.stage import JobSpec, LoadedJob
 from mrtree.runs import delivery
@@ -21,7 +22,7 @@ from mrtree.sources.source import Page
 from mrtree.store.jobs import state_folder
 
 
-@dataclass(frozen=True)
+@frozen
 class Prepared:
     """A job that is ready to run. Its inputs come from `listing`, `manifest`, `pages` or `objects`."""
 

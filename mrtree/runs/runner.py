@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import islice, starmap, zip_longest
 from operator import eq
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from mrtree.blocks.codec import Blocks, Columns, Run, decode
 from mrtree.blocks.held import in_memory
 from mrtree.deps import cache_key
 from mrtree.errors import DamagedStore, MrtreeError
+from mrtree.frozen import frozen
 from mrtree.plan import events
 from mrtree.plan.events import View
 from mrtree.runs import delivery, summary
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
 _COMPARED_NAMES = 100_000
 
 
-@dataclass(frozen=True)
+@frozen
 class Finished:
     """A run that went as far as it could. `run` is None if failures kept a stage from starting."""
 

@@ -48,7 +48,7 @@ class ScanTask(NamedTuple):
     died: Callable[[Death], None]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _DeferredProbe:
     probe: Probe
     unfinished: int

@@ -64,7 +64,7 @@ def one_chunk_hint(seconds: float) -> str:
     )
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Untolerated:
     """What the last message says of the failures that were not tolerated. There can be millions."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import pickle
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from xxhash import xxh3_128_digest
 from mrtree.blocks.codec import PROTOCOL, BlockRef, Blocks, Run, decode_keys
 from mrtree.deps import format_1
 from mrtree.deps.keys import ItemFacts
+from mrtree.frozen import frozen
 from mrtree.plan.positions import ITEM
 from mrtree.plan.tasks import Tallies
 from mrtree.sources.stamps import PACKED, Stamp, identities
@@ -35,7 +36,7 @@ class InputLocation(NamedTuple):
     key: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class ListedItems:
     """Items that come from the job's inputs: values, whole files, and the splits of files."""
 
@@ -147,7 +148,7 @@ class ListedItems:
         return InputLocation(self.input(item), first_line + offset)
 
 
-@dataclass(frozen=True)
+@frozen
 class StoredItems:
     """Items that are rows in the store: the result of the stage before, or the objects of a library call."""
 

@@ -10,7 +10,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
@@ -66,7 +66,8 @@ def _left_out(database: Database, earlier: bytes, latest: bytes) -> Iterator[lis
     """Yield the names that only the earlier manifest has, in batches, without holding either manifest."""
 
     def names(manifest: bytes) -> Iterator[str]:
-        return records.read_manifest(database, manifest)
+        pages = records.manifest_pages(database, manifest, earlier if manifest == latest else latest)
+        return chain.from_iterable(names for names, _ in pages)
 
     def candidates() -> Iterator[str]:
         # Two manifests are mostly in the same order, so one pass rules out nearly every name.

@@ -25,7 +25,7 @@ _FORMAT_1_FIELDS = {"epoch": "generation", "grounds": "dependencies", "eras": "v
 T = TypeVar("T")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StageRecord:
     name: str
     each: str
@@ -38,7 +38,7 @@ class StageRecord:
     format_1: list[Any] | None = None  # the fields of its `deps.format_1.Format1Keys`
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class JobRecord:
     id: str
     kind: str  # three fields of the `JobSpec`
@@ -90,7 +90,7 @@ class JobRecord:
         return JobSpec(self.kind, self.target, self.settings)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class ShardRecord:
     stage: int
     path: str  # within its stage
@@ -115,7 +115,7 @@ class ShardRecord:
         )
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TaskRecord:
     worker: int
     kind: str  # "map" or "merge"
@@ -185,11 +185,12 @@ def _by_root(names: list[str], roots: list[tuple[int, str]]) -> Iterator[tuple[l
             yield names[start:stop], root
 
 
-def manifest_pages(database: Database, address: bytes) -> Iterator[tuple[list[str], str]]:
-    """Yield the names of a stored manifest, as `read_pages` does."""
+def manifest_pages(database: Database, address: bytes, other: bytes = b"") -> Iterator[tuple[list[str], str]]:
+    """Yield a stored manifest's names as `read_pages` does, without the pages that it shares with `other`."""
     parts = _read(database, address)
     if isinstance(parts, tuple):
-        return read_pages(database, parts)
+        shared = set(_read(database, other) if other else ())
+        return read_pages(database, [page for page in parts if page not in shared])
     roots, *joined = (_read(database, part) for part in parts)  # format 1
     return _by_root([name for part in joined for name in part.split("\0")], roots)
 

@@ -12,10 +12,9 @@ import os
 import select
 import signal
 import socket
+import sys
 from contextlib import suppress
 from typing import Any
-
-import multiprocess
 
 from mrtree.worker import preload, process
 from mrtree.worker.wire import STATUS
@@ -38,9 +37,26 @@ def main(owner: int, for_maps: bool) -> None:
     os._exit(0)
 
 
+def _fork_context() -> Any:
+    """Import `multiprocess` without dill, which is optional, slow to import, and of no use to a fork."""
+    sys.modules["dill"] = None  # type: ignore[assignment]
+    try:
+        import multiprocess.popen_fork  # now, and not when the first worker is asked for
+
+        return multiprocess.get_context("fork")
+    finally:
+        del sys.modules["dill"]
+
+
+def _forget_multiprocess() -> None:
+    """Let a job that uses `multiprocess` itself import it afresh, with dill."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "multiprocess"]:
+        del sys.modules[name]
+
+
 class _Server:
     def __init__(self) -> None:
-        self._context = multiprocess.get_context("fork")
+        self._context = _fork_context()
         self._requests = socket.socket(fileno=0)
         self._workers: dict[socket.socket, Any] = {}  # by status socket
         self._lifeline, self._lifeline_held = os.pipe()  # every worker dies when this closes
@@ -84,6 +100,7 @@ class _Server:
         for ours in self._signals, self._signals_sent, *self._workers:
             ours.close()
         self._requests.detach()
+        _forget_multiprocess()
         process.main(self._lifeline, *descriptors)
 
     def _end(self, status: socket.socket) -> None:

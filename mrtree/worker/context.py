@@ -107,7 +107,7 @@ class RunContext:
                 opened.close()
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TaskLog:
     """What the calls of one task have read of `source()`, and what they have tallied."""
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mrtree.frozen import frozen
 
 if TYPE_CHECKING:
     from mrtree.blocks.codec import Run
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 # To a worker
 
 
-@dataclass(frozen=True)
+@frozen
 class WorkerConfig:
     """The first message of a run: all that a worker needs to load the job and reach the store."""
 
@@ -44,7 +46,7 @@ class CallLookUp(NamedTuple):
     format_1: Format1Keys | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class StageTask:
     """A `Map` or a `Merge`, with what the scheduler does not know of it."""
 
@@ -68,7 +70,7 @@ class StageTask:
         return self.task.alone
 
 
-@dataclass(frozen=True)
+@frozen
 class FunctionTask:
     """A task that is one call of a function of mrtree's own: List, Probe, Share or Encode."""
 

@@ -16,6 +16,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
     from mrtree.plan.stage import ModuleSources
     from mrtree.worker.calls import CallRunner
     from mrtree.worker.state import WorkerState
+
+_THREAD_EXIT_WAIT = 0.25  # seconds for idle threads to end, once they have been told to
 
 
 def main(lifeline: int, connection: int, cursor: int, prints: int, stack: int, *outputs: int) -> NoReturn:
@@ -235,8 +238,7 @@ class _Worker:
             self._end()
             if self._calls:
                 self._calls.close()
-            # A thread of ours that is still running is in a call that timed out, and may never end.
-            if not any(it.name.startswith("mrtree-") and not it.daemon for it in threading.enumerate()):
+            if not _has_hung_calls():
                 threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()
             _flush_files()
@@ -248,6 +250,15 @@ class _Worker:
             flush_streams()
         finally:
             os._exit(0)
+
+
+def _has_hung_calls() -> bool:
+    """Return whether a thread is still in a call that timed out. Waiting for it might never end."""
+    threads = [it for it in threading.enumerate() if it.name.startswith("mrtree-call")]
+    deadline = time.monotonic() + _THREAD_EXIT_WAIT
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    return any(it.is_alive() for it in threads)
 
 
 def _user_namespaces() -> list[dict[str, Any]]:

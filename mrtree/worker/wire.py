@@ -13,10 +13,10 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from mrtree.frozen import frozen
 from mrtree.plan.tasks import Cause
 from mrtree.store.addresses import BLOCK
 from mrtree.worker.messages import Put, Reply, WorkerConfig
@@ -93,7 +93,7 @@ class Definition(NamedTuple):
     apart: bool  # whether to pickle each result by itself, for the store
 
 
-@dataclass(frozen=True)
+@frozen
 class CallTask:
     """Asks a worker to call a function with each of some items. It belongs to no run."""
 

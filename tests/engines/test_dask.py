@@ -2,7 +2,9 @@
 
 import os
 import socket
+import time
 
+import psutil
 import pytest
 from support.calls import NOTE_CALL
 from support.cli import SAMPLES, wait_for
@@ -99,11 +101,11 @@ def test_with_no_address_a_cluster_starts_on_loopback(mr):
     mr.write(
         "job.py",
         """
-        import os, psutil
+        import psutil
         from mrtree import Job, reducers
 
         def listening(file):
-            return [(it.laddr.ip, 1) for it in psutil.Process(os.getppid()).net_connections()]
+            return [(it.laddr.ip, 1) for it in psutil.Process().parents()[1].net_connections()]
 
         job = Job(listening, reducers.max)
         """,
@@ -115,17 +117,19 @@ def test_with_no_address_a_cluster_starts_on_loopback(mr):
 @pytest.mark.xdist_group("cluster")
 def test_the_library_takes_a_client_and_merges_read_nothing_from_the_store(cluster, monkeypatch):
     from mrtree.runs.coordinator import Coordinator
-    from mrtree.worker.messages import Ask
+    from mrtree.worker.messages import Ask, Put
 
-    asked, take = [], Coordinator._take
+    asked, stored, take = set(), set(), Coordinator._take
 
     def watched(self, worker, message, now):
-        asked.extend([message] * isinstance(message, Ask))
+        asked.update(message.question.addresses if isinstance(message, Ask) else ())
+        stored.update([message.address] if isinstance(message, Put) else ())
         take(self, worker, message, now)
 
     def words(file):
-        __import__("time").sleep(0.002)
-        return [(word, os.getppid()) for word in file.text.split()]
+        time.sleep(0.002)
+        dask_worker = psutil.Process().parent().ppid()  # the fork server stands between
+        return [(word, dask_worker) for word in file.text.split()]
 
     monkeypatch.setattr(Coordinator, "_take", watched)
     job = mrtree.Job(words, mrtree.reducers.distinct)
@@ -133,7 +137,7 @@ def test_the_library_takes_a_client_and_merges_read_nothing_from_the_store(clust
         result = mrtree.run(job, SAMPLES / "docs", client=client, leaf_size=2)
         assert client.submit(abs, -1).result() == 1
     assert result["the"] == {worker.pid for worker in cluster.workers}
-    assert asked == []
+    assert stored and not asked & stored
 
 
 @pytest.mark.xdist_group("cluster")

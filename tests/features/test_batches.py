@@ -90,7 +90,7 @@ def test_the_data_alone_cuts_the_batches(mr, each, how):
         ("record", "--set fault=raise", "ValueError: unlucky"),
         ("record", "--set fault=raise --concurrency 3 --retries 1", "(2 tries)"),
         ("file", "--set fault=raise --set waits=true", "ValueError: unlucky"),
-        ("arrow", "--set fault=raise --engine inline", "ValueError: unlucky"),
+        ("arrow", "--set fault=raise", "ValueError: unlucky"),
         ("line", "--set fault=crash", "killed by SIGKILL (3 tries)"),
         ("value", "--set fault=crash --concurrency 2", "killed by SIGKILL"),
         ("line", "--set fault=hang --timeout 1", "timed out"),
@@ -156,3 +156,8 @@ def test_regrouping_keeps_every_line_and_ignores_how_they_were_read(reads, width
     for line in (line for some in numbered for line in some if line[1] != " "):
         cells.setdefault((line[0] + shift) // width, []).append(line)
     assert list(regrouped(map(as_batch, numbered), width, shift)) == list(map(as_batch, cells.values()))
+
+
+def test_an_inline_run_stops_at_the_bad_record_of_a_batch(mr):
+    done = mr("run", "job.py", *inputs(mr, "arrow"), "--set=fault=raise", "--engine=inline", code=1)
+    assert "in.jsonl:14: ValueError: unlucky" in done.stderr

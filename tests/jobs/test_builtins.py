@@ -55,7 +55,7 @@ def test_stats_reads_a_table_as_people_save_it(mr, table):
     ("table", "told"),
     [
         (b"region;amount\nNorth;1.234\n", "--set decimal="),
-        (b"region,amount\nNorth,NA\n", "sales.csv:2"),
+        (b"region,amount\nNorth,$5\n", "sales.csv:2"),
         (b"region,amount\nNorth,1,5\n", "--delimiter"),
         (b"region,amount\nN\xf8rd,1\n", "--encoding"),
         (b"shop,region,amount\nQuay,North,1\nTotal:,,1\n", "a row of totals"),

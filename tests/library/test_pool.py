@@ -1,6 +1,7 @@
 """`mrtree.map`, `imap` and `Pool`, with real workers."""
 
 import asyncio
+import atexit
 import ctypes
 import gc
 import multiprocessing
@@ -181,6 +182,16 @@ def test_concurrent_calls_meet_and_one_that_hangs_times_out(pool, tmp_path, is_a
     with pytest.raises(mrtree.Incomplete, match="timed out") as raised:
         mrtree.map(in_loop if is_async else in_thread, range(12), workers=2, concurrency=12, timeout=3)
     assert raised.value.result == [None, *range(1, 12)]
+
+
+def test_a_worker_with_a_hung_thread_still_exits_in_good_order(tmp_path):
+    def hang(path):
+        atexit.register(path.touch)
+        time.sleep(600)
+
+    with pytest.raises(mrtree.Incomplete, match="timed out"):
+        mrtree.map(hang, [tmp_path / "exited"], workers=1, concurrency=2, timeout=0.5)
+    assert (tmp_path / "exited").exists()
 
 
 def test_rate(pool):
