@@ -117,13 +117,15 @@ def test_with_no_address_a_cluster_starts_on_loopback(mr):
 @pytest.mark.xdist_group("cluster")
 def test_the_library_takes_a_client_and_merges_read_nothing_from_the_store(cluster, monkeypatch):
     from mrtree.runs.coordinator import Coordinator
-    from mrtree.worker.messages import Ask, Put
+    from mrtree.store.addresses import BLOCK
+    from mrtree.worker.messages import Ask, Mapped
 
     asked, stored, take = set(), set(), Coordinator._take
 
     def watched(self, worker, message, now):
         asked.update(message.question.addresses if isinstance(message, Ask) else ())
-        stored.update([message.address] if isinstance(message, Put) else ())
+        runs = message.checkpoint.runs if isinstance(message, Mapped) else [getattr(message, "run", ())]
+        stored.update(BLOCK + ref.id for run in runs for ref in run)
         take(self, worker, message, now)
 
     def words(file):
