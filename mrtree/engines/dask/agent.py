@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from mrtree.engines.dask.block_cache import BlockCache, FileChunk, chunks_of
@@ -79,7 +78,8 @@ def serve(named: list[str], settings: bytes) -> None:
             closing(HostAgent(dask_worker, folder, pickle.loads(settings))) as agent,
         ):
             _agents(dask_worker)[token] = agent
-            dask_worker.handlers["mrtree_block"] = partial(_lend, dask_worker)
+            # Dask logs a handler's `__name__`, which a `partial` lacks.
+            dask_worker.handlers["mrtree_block"] = lambda address: _stored_block(dask_worker, address)
             while _is_wanted(dask_worker, token) and not agent.finishing:
                 agent.relay()
     except Exception as error:
@@ -114,7 +114,7 @@ async def finish(tokens: Mapping[str, str], dask_worker: Any) -> None:
             await asyncio.to_thread(agent.finish)
 
 
-def _lend(dask_worker: Any, address: bytes) -> bytes | None:
+def _stored_block(dask_worker: Any, address: bytes) -> bytes | None:
     return next(
         filter(None, (agent.blocks.get(address) for agent in list(_agents(dask_worker).values()))), None
     )
