@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mrtree.engines.cores import usable_cores
 from mrtree.engines.placement import AnyTask, Handler, WorkerGroup
 from mrtree.engines.process import Bell, WorkerProcess, hear_from, stop_all, wait_for
-from mrtree.worker.messages import Reply, WorkerConfig
+from mrtree.worker.messages import FunctionTask, Reply, WorkerConfig
 
 if TYPE_CHECKING:
     from mrtree.engines.launcher import ForkServer
@@ -73,10 +73,12 @@ class LocalEngine(WorkerGroup[WorkerProcess]):
         return WorkerProcess(self._server, start, self._memory, prints_through=start.in_pool)
 
     def _give(self, worker: WorkerProcess, task: AnyTask) -> None:
-        if self._run and not worker.in_run:
+        if self._run:
             config, scratch = self._run
-            number = next(number for number, it in self._workers.items() if it is worker)
-            worker.begin(config, f"{scratch}/{number}")
+            for number, it in self._workers.items():
+                # While one worker probes the inputs, the others get ready to map them.
+                if not it.in_run and (it is worker or isinstance(task, FunctionTask)):
+                    it.begin(config, f"{scratch}/{number}")
         worker.give(task)
 
     def poll(self, handle: Handler, timeout: float) -> None:

@@ -15,8 +15,11 @@ lines, csv, json, parquet, excel   the formats  arrow      any records as Arrow 
 from __future__ import annotations
 
 from bisect import bisect_right
+from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mrtree.errors import CallError, MrtreeError
 from mrtree.formats.batches import Batch, Cells, Opened, Split
 from mrtree.formats.modes import ARROW_ROWS, REVISION, Mode, check, mode
 from mrtree.formats.scratch import Scratch
@@ -76,6 +79,13 @@ def read(
 
     request = protocol.Request(input, mode(each), reading, split_size, scratch)
     return registry.read(request, split, first, float("inf") if stop is None else stop)
+
+
+def import_reader(name: str, each: str) -> None:
+    """Import pyarrow now, which is slow, if an input of this name will need it."""
+    if mode(each).records and name.rstrip("/").endswith(".parquet"):
+        with suppress(MrtreeError):  # reading the input will say which extra to install
+            import_module("mrtree.formats.parquet")
 
 
 def line_of(split: Split | None, each: str, offset: int) -> int | None:

@@ -28,7 +28,7 @@ _native = compiled("mrtree.formats._rows")
 _UNCONVERTIBLE = ValueError, OverflowError, KeyError, pa.ArrowException
 _BUFFER = 1 << 20  # of each column, so that a row group of any size is read in little memory
 _BATCH_BYTES = 8 << 20
-_BATCH_ROWS = 65_536
+_BATCH_ROWS = 1 << 18
 _IN_MEMORY = 48 << 20
 _DICTS_AT_ONCE = 1024  # so few stay in the processor's cache while they are mapped
 

@@ -173,6 +173,7 @@ class Runner:
             env={name: os.environ.get(name) for name in self._plan.env},
             stdin=self._spool_stdin(),
             job_folder=job.folder if self._engine else None,
+            first_input="".join(job.arguments[:1]),
         )
 
     def _spool_stdin(self) -> str | None:
@@ -368,6 +369,7 @@ class Runner:
             stage.add_leaves(stored_leaves(items, about.leaf_size))
         elif self.scan is None:
             items = object_items(self._job.objects or (), self._database)
+            self._database.commit()  # so that the workers can read them without asking
             self._needs += [addresses.BLOCK + ref.id for run in items.runs for ref in run]
             stage.add_leaves(stored_leaves(items, self._options.leaf_size or about.leaf_size))
             self._recorder.record.inputs = stage.inputs

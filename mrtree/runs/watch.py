@@ -136,10 +136,10 @@ class _Watcher:
             needless = needless + 1 if self._events.wait(_SHORTEST_POLL if retry else self._poll) else 0
             began = time.process_time()
             before, self._inputs_seen = self._inputs_seen, self._inputs_state()
+            cost = time.process_time() - began
+            self._poll = max(self._poll, _POLL_PER_CPU_SECOND * cost)
             if retry or before != self._inputs_seen or self._code_seen != self._code_state():
                 return
-            cost = time.process_time() - began
-            self._poll = max(self._poll, _POLL_PER_CPU_SECOND * cost) if not needless else self._poll
             if needless > 2:  # a busy file that is no input must not keep a core busy
                 time.sleep(min(5.0, 50 * cost))
 

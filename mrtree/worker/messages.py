@@ -37,6 +37,7 @@ class WorkerConfig:
     required_paths: Sequence[str] = ()  # some of the files that every worker must see
     stdin: str | None = None  # the file that holds the input "-"
     job_folder: str | None = None  # the store's folder, if the worker is on the same machine
+    first_input: str = ""  # the first INPUT argument, whose reader a worker may import ahead
 
 
 class CallLookUp(NamedTuple):

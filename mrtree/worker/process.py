@@ -223,6 +223,7 @@ class _Worker:
             guard.on_failure = exception_sender(self._send)
             run.callback(setattr, guard, "on_failure", None)
         self._state = WorkerState(plan, config, self._link, begin.slot, begin.scratch)
+        formats.import_reader(config.first_input, plan.stages[0].each)
         self._link.take_prints()  # those of the job file's import, which belong to no shard
         self._send(Ready())
 
