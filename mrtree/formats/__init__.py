@@ -19,7 +19,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mrtree.errors import CallError, MrtreeError
+from mrtree.errors import MrtreeError
 from mrtree.formats.batches import Batch, Cells, Opened, Split
 from mrtree.formats.modes import ARROW_ROWS, REVISION, Mode, check, mode
 from mrtree.formats.scratch import Scratch
