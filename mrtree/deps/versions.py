@@ -67,7 +67,7 @@ def code_versions(
     ]
 
 
-def keeping(current: CodeVersion, saved: Sequence[CodeVersion]) -> list[CodeVersion]:
+def accepted_versions(current: CodeVersion, saved: Sequence[CodeVersion]) -> list[CodeVersion]:
     """Return the versions whose results a stage accepts under --keep-done.
 
     The first is the code that runs. The second is for new work that mixes its results with older code's.

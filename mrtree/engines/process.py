@@ -160,10 +160,10 @@ class WorkerProcess(WorkerHandle):
             while not ended and _is_readable([self.status], 0.5):
                 ended = self.read_status()
             if not ended:
-                return self._bury(Cause("closed the worker's pipe"))
+                return self._kill_and_report(Cause("closed the worker's pipe"))
         if ended:
             code = self._status(1)
-            return self._bury(None if code is None or self._cancelled else Cause(ended_with(code)))
+            return self._kill_and_report(None if code is None or self._cancelled else Cause(ended_with(code)))
         if (now := time.monotonic()) < self._next_check:
             return []
         self._next_check = now + _CHECK / 2
@@ -174,7 +174,7 @@ class WorkerProcess(WorkerHandle):
             too_much = uses_more_than(self._memory, pid)
             self._next_measure = now + 20 * (time.monotonic() - now)
             if too_much:
-                return self._bury(Cause(f"used more than --memory {text.size(self._memory)}"))
+                return self._kill_and_report(Cause(f"used more than --memory {text.size(self._memory)}"))
         return self._check_time()
 
     def _check_time(self) -> list[Report]:
@@ -185,14 +185,16 @@ class WorkerProcess(WorkerHandle):
             if not self._seen or self._seen[0] != call:
                 self._seen = call, now
             elif now - self._seen[1] > timeout:
-                return self._bury(timed_out(timeout), overdue=call[:2])
+                return self._kill_and_report(timed_out(timeout), overdue=call[:2])
         else:
             self._seen = None
         if (deadline := slots[link.DEADLINE]) and now > deadline / 1e9 + _OWN_TIMEOUT:
-            return self._bury(timed_out(max(map(_timeout, self.tasks.values()), default=0)), stuck=True)
+            return self._kill_and_report(
+                timed_out(max(map(_timeout, self.tasks.values()), default=0)), stuck=True
+            )
         return []
 
-    def _bury(
+    def _kill_and_report(
         self, cause: Cause | None, overdue: tuple[int, int] | None = None, stuck: bool = False
     ) -> list[Report]:
         """Kill it, and report the end of its tasks. `cause` is None if it was no fault of this worker's."""

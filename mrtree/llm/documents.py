@@ -123,7 +123,8 @@ class DocumentReader:
 
     def _run(self, command: Command, file: File) -> str:
         """Return a --reader command's stdout. One with no placeholder gets the document on stdin."""
-        from mrtree.shell.placeholders import NAME_PARTS, VARIABLES
+        from mrtree.shell.placeholders import VARIABLES
+        from mrtree.sources.names import NAME_PARTS
 
         content = xxh3_128(os.fsencode(file.name) if command.placeholders else b"")
         for block in _blocks(file):

@@ -97,7 +97,7 @@ def _stage(step: Step, each: str, following: Step | None, client: ModelClient) -
         policy = replace(policy, concurrency=min(step.concurrency or 1 << 30, client.limits.concurrency))
     # --timeout and --rate are for each request, of which a call can make thousands. And to tolerate the one
     # call that has all the rows would make an empty result a complete one.
-    keeps = ("rate", *(("timeout", "concurrency") if step.calls_model else ()))
+    fixed_policy = ("rate", *(("timeout", "concurrency") if step.calls_model else ()))
     return Stage(
         step.name,
         each,
@@ -110,7 +110,8 @@ def _stage(step: Step, each: str, following: Step | None, client: ModelClient) -
         redo=redo if step.fresh or step.redo_if else None,
         dependencies=step.dependencies,
         sees_failures=step.sees_failures,
-        keeps=keeps + (("tolerate",) if step.key is one_group and not step.skips_errors else ()),
+        fixed_policy=fixed_policy
+        + (("tolerate",) if step.key is one_group and not step.skips_errors else ()),
     )
 
 

@@ -20,6 +20,7 @@ from mrtree.errors import CallError, MrtreeError, UsageError
 from mrtree.output import receipts
 from mrtree.output.receipts import Receipt, stamp_of
 from mrtree.plan.stage import LookUp
+from mrtree.sources.names import NAME_PARTS, without_suffix
 from mrtree.sources.urls import is_url
 from mrtree.text import printable
 
@@ -28,19 +29,6 @@ if TYPE_CHECKING:
 
 Roots = Sequence[tuple[int, str]]  # (the index of its first input, an INPUT argument or a manifest file)
 
-
-def without_suffix(name: str) -> str:
-    """Remove a name's last suffix. As in GNU parallel, all of `.bashrc` is a suffix."""
-    return re.sub(r"\.[^/.]*\Z", "", name)
-
-
-NAME_PLACEHOLDERS: Mapping[str, Callable[[str], str]] = {
-    "{}": str,
-    "{.}": without_suffix,
-    "{/}": os.path.basename,
-    "{//}": lambda name: os.path.dirname(name.rstrip("/") or name) or ".",
-    "{/.}": lambda name: without_suffix(os.path.basename(name)),
-}
 _UNCOMMITTED_SECONDS = 5  # how long a run can go on after the last record that it saved
 _NOT_FOR_PATTERNS = "{%}", "{out}", "{in}", "{shard}"
 
@@ -77,7 +65,7 @@ class MapOutput:
         check_path: Callable[[str], None] | None = None,
     ) -> None:
         self.pattern, self.of_files, self.check_path = pattern, of_files, check_path
-        self._of_name = {**NAME_PLACEHOLDERS, **(placeholders or {})}
+        self._of_name = {**NAME_PARTS, **(placeholders or {})}
         known = [*self._of_name, "{#}", "{rel}", "{rel.}", *_NOT_FOR_PATTERNS]
         self._placeholder = re.compile(rf"(?<![$\\])(?:{'|'.join(map(re.escape, known))})")
         used = set(self._placeholder.findall(pattern))

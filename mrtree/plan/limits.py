@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Request(NamedTuple):
+class PermitRequest(NamedTuple):
     pool: str
     limit: int | None
     costs: tuple[tuple[str, float], ...] = ()  # each grant moves these meters on by so many seconds
@@ -28,7 +28,7 @@ Holder = tuple[int, int]  # worker, ticket
 
 @dataclass(eq=False, repr=False)
 class _Pool:
-    waiting: deque[tuple[Holder, Request]] = field(default_factory=deque)
+    waiting: deque[tuple[Holder, PermitRequest]] = field(default_factory=deque)
     free: list[int] = field(default_factory=list)
     held: int = 0
 
@@ -39,9 +39,9 @@ class Permits:
     def __init__(self) -> None:
         self._pools: defaultdict[str, _Pool] = defaultdict(_Pool)
         self._meters: dict[str, float] = {}  # when each has room again
-        self._held: dict[Holder, tuple[Request, int]] = {}
+        self._held: dict[Holder, tuple[PermitRequest, int]] = {}
 
-    def request(self, holder: Holder, request: Request, now: float) -> list[tuple[Holder, Grant]]:
+    def request(self, holder: Holder, request: PermitRequest, now: float) -> list[tuple[Holder, Grant]]:
         pool = self._pools[request.pool]
         pool.waiting.append((holder, request))
         return self._grant(pool, now)

@@ -337,7 +337,7 @@ class Scheduler:
             self._fail_fast.turn_off()
         items = leaf.spans.items(checkpoint.start, checkpoint.stop)
         leaf.checkpoints.append(checkpoint)
-        leaf.reused += items * checkpoint.recalled / max(checkpoint.calls, 1)
+        leaf.reused += items * checkpoint.cached_calls / max(checkpoint.calls, 1)
         leaf.done += items
         for failure in checkpoint.failures:
             self._record(leaf, failure)
@@ -530,7 +530,7 @@ class Scheduler:
         self._finish(shard, partial)
 
     def _finish(self, shard: ShardStatus, partial: Partial) -> None:
-        shard.partial = replace(partial, keeps=(), failures=())
+        shard.partial = replace(partial, needs=(), failures=())
         shard.done = 1 if shard.children else shard.shard.items
         tolerant = any(self._policy.tolerate)
         failed = any(failure.in_merge or not tolerant for failure in shard.failures)

@@ -123,7 +123,7 @@ class Stage:
     numbered: bool = False  # results depend on the item's number, so that is in its cache key
     redo: Callable[[str, int, LookUp], bool] | None = None  # must this (name, number) be mapped again?
     leaf_size: int | None = None  # in place of the default
-    keeps: tuple[str, ...] = ()  # fields of `policy` that no option overrides
+    fixed_policy: tuple[str, ...] = ()  # fields of `policy` that no option overrides
     batch: int | None = None  # the function gets a list of up to so many arguments
     records: bool = False  # the function gives records, not pairs
     # A quick way to map a whole `formats.Batch`. It returns keys, the fold's state for each, and tallies;
@@ -189,7 +189,7 @@ class Plan:
         """Return this plan with the options that override its own settings."""
 
         def overridden(stage: Stage) -> Stage:
-            kept: dict[str, Any] = dict.fromkeys(stage.keeps)
+            kept: dict[str, Any] = dict.fromkeys(stage.fixed_policy)
             return replace(stage, policy=stage.policy.given(replace(options, **kept)))
 
         first, *rest = map(overridden, self.stages)

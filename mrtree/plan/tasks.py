@@ -50,11 +50,11 @@ class Checkpoint:
     sealed: bool = True  # whether its runs can be a leaf's partial as they are
     calls: int = 0  # that succeeded
     failures: tuple[TaskFailure, ...] = ()  # those that did not end the checkpoint
-    keeps: tuple[bytes, ...] = ()  # the addresses of its slow calls
-    kept: bool = False  # whether older code made any of it
+    needs: tuple[bytes, ...] = ()  # the addresses of its slow calls
+    by_older_code: bool = False  # whether older code made any of it
     lasting: bool = False  # whether it is worth keeping when its leaf is done
     address: bytes = b""  # in the store
-    recalled: int = 0  # of its calls, those that this run found in the call cache
+    cached_calls: int = 0  # of its calls, those that this run found in the call cache
     reads: int = 0  # `deps.reads` flags: what its calls read of their inputs
     digests: bytes = b""  # the hash of each of its files, if all were read whole
     tallies: Tallies = ()
@@ -74,7 +74,7 @@ class Partial:
     run: Run
     calls: int = 0
     failures: tuple[TaskFailure, ...] = ()
-    keeps: tuple[bytes, ...] = ()  # the addresses of other entries to keep with it
+    needs: tuple[bytes, ...] = ()  # the addresses of other entries to keep with it
     tallies: Tallies = ()
     reached: Rank | None = None  # of a key range that was merged only up to this key
 

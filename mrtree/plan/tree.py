@@ -114,9 +114,3 @@ def tree_over(leaf_ends: Sequence[int], names: Sequence[str], fan_in: int) -> Sh
         return Shard(path or "/", level, children[0].start, children[-1].stop, children)
 
     return shard("", len(levels), 0)
-
-
-def build_tree(count: int, name: Callable[[int], str], leaf_size: int, fan_in: int) -> Shard:
-    """Return the root of the tree over `count` items, with leaves of one size. Its level is the depth."""
-    ends = cut(count, name, leaf_size)
-    return tree_over(ends, [name(end - 1) if end else "" for end in ends], fan_in)

@@ -46,7 +46,7 @@ class Stores:
                     database = stack.enter_context(open_to_write(folder, fresh=fresh))
                     before = records.read_job(database)
                     if fresh:
-                        database.delete(database.keys(addresses.NOTE))
+                        database.delete(database.keys(addresses.ENTRY))
                     generation = os.urandom(8).hex() if fresh else before.generation if before else ""
                     self._open[folder] = OpenStore(database, generation), stack.pop_all()
             self._users[folder] += 1
@@ -82,7 +82,7 @@ class SavedCalls:
 
     def keys(self, items: Sequence[Any]) -> list[bytes]:
         return [
-            addresses.note(self._generation, deps.cache_key(self._version, digest))
+            addresses.entry(self._generation, deps.cache_key(self._version, digest))
             for digest in portable.versions(items)
         ]
 

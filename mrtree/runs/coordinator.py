@@ -272,7 +272,7 @@ class Coordinator:
             self._has_stored_calls = True
             self._unreported_calls.add(put.address)
             self._recorder.unreported_calls = len(self._unreported_calls)
-        if put.address.startswith(addresses.NOTE) or put.is_call:
+        if put.address.startswith(addresses.ENTRY) or put.is_call:
             stage = self._stage and self._stage.stage
             self._urgent |= not put.is_call or bool(stage and (stage.costly or stage.waits))
 
@@ -298,7 +298,7 @@ class Coordinator:
         shard = scheduler.shards[task.shard]
         match message:
             case messages.Mapped(_, checkpoint):
-                self._unreported_calls.difference_update(checkpoint.keeps)
+                self._unreported_calls.difference_update(checkpoint.needs)
                 self._recorder.unreported_calls = len(self._unreported_calls)
                 scheduler.mapped(task.id, self._stage.results.save_checkpoint(checkpoint))
             case messages.CallFailed(_, failure):

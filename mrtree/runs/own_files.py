@@ -37,10 +37,10 @@ class OwnFiles:
         ):
             refuse_listed(database, before, job.output)
 
-    def refuse_to_replace(self, met: Iterable[str]) -> None:
+    def refuse_to_replace(self, outputs_found: Iterable[str]) -> None:
         """Raise if an output that the listing met among the inputs is not the job's own."""
-        outputs = delivery.output_paths(self._job.output) if self._job.output and met else ()
-        for path in met:
+        outputs = delivery.output_paths(self._job.output) if self._job.output and outputs_found else ()
+        for path in outputs_found:
             if path in outputs:
                 _refuse_unless_written(self._database, self._before, path)
 
@@ -60,7 +60,7 @@ class OwnFiles:
             names,
             roots,
             self._database,
-            lambda key: self._database.get(addresses.note(generation, key)),
+            lambda key: self._database.get(addresses.entry(generation, key)),
             (before.started, before.updated) if before and was_stopped else None,
         )
         return self._check.own_outputs

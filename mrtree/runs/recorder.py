@@ -46,10 +46,10 @@ class _SlowCall(NamedTuple):
 
 
 class Recorder:
-    """Records a run's progress. A run with --limit is a `trial`, and writes no records."""
+    """Records a run's progress. With `events_only`, as for --limit or --dry-run, it writes no records."""
 
-    def __init__(self, database: Database, record: JobRecord, view: View, *, trial: bool) -> None:
-        self._database, self.record, self._view, self._trial = database, record, view, trial
+    def __init__(self, database: Database, record: JobRecord, view: View, *, events_only: bool) -> None:
+        self._database, self.record, self._view, self._events_only = database, record, view, events_only
         self.failures = failures.RunFailures()  # of the stages that have ended
         self.needs: list[bytes] = []  # the addresses of the shards' logs
         self.unreported_calls = 0  # that are stored one by one, and in no checkpoint yet
@@ -71,13 +71,13 @@ class Recorder:
         self._early_failures = 0
         self._items_done = self._items_reused = 0.0  # of the first stage
         self._failed_inputs: set[object] = set()
-        if not trial:
+        if not events_only:
             for kind in records.SHARDS, records.FAILURES, records.TASKS:
                 database.delete_prefix(kind)
         self.save_job()
 
     def _put(self, key: bytes, record: object) -> None:
-        if not self._trial:
+        if not self._events_only:
             self._database.put(key, records.dump(record))
 
     @property
@@ -133,7 +133,11 @@ class Recorder:
         )
 
     def changed(self, shard: ShardStatus) -> None:
-        if shard not in self._started and not shard.has_ended and not (self.record.resumed or self._trial):
+        if (
+            shard not in self._started
+            and not shard.has_ended
+            and not (self.record.resumed or self._events_only)
+        ):
             self._database.delete([self._shard_record(shard).log])  # it is made anew, and so are its prints
         self._started.add(shard)
         self._changed.add(shard)
@@ -166,7 +170,7 @@ class Recorder:
                 self._failed_inputs.add(failures.named(stage, shard, failure).input)
 
     def printed(self, shard: ShardStatus, printed: bytes) -> None:
-        if self._trial:
+        if self._events_only:
             return
         address = self._shard_record(shard).log
         log = (self._database.get(address) or b"") + printed
@@ -324,7 +328,7 @@ class Recorder:
                 record.lost_bytes += failure.bytes or 0
             if self._database.pending_bytes > 8 << 20:
                 self._database.commit()
-        if not self._trial:
+        if not self._events_only:
             withdrawn = range(number, self._early_failures)  # those of lines whose whole input failed later
             self._database.delete(records.numbered(records.FAILURES, index, it) for it in withdrawn)
 
@@ -373,7 +377,7 @@ class Recorder:
     def go_back(self) -> None:
         """Return to the last committed counts, after the pending writes were dropped."""
         self._stage = None
-        if not self._trial and (committed := records.read_job(self._database)):
+        if not self._events_only and (committed := records.read_job(self._database)):
             vars(self.record).update(vars(committed))
 
 

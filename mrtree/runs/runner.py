@@ -138,10 +138,10 @@ class Runner:
             in_worker = self._options.engine == "local" and engine is not None
             self.scan = Scan(job, database, self.context, in_worker, self.own_files.dropper)
             if self.scan.result:
-                self.own_files.refuse_to_replace(self.scan.result.met)
-        trial = bool(job.options.limit) or not engine
-        self._recorder = Recorder(database, self._new_record(), view, trial=trial)
-        if self.scan and not self.scan.result and not trial:
+                self.own_files.refuse_to_replace(self.scan.result.outputs_found)
+        events_only = bool(job.options.limit) or not engine
+        self._recorder = Recorder(database, self._new_record(), view, events_only=events_only)
+        if self.scan and not self.scan.result and not events_only:
             database.put(records.ARGUMENTS, records.dump(list(job.arguments)))
         database.commit()
         database.before_commit = self.versions.check
@@ -253,8 +253,8 @@ class Runner:
     def _listed(self) -> None:
         """Store the manifest, now that all inputs are known."""
         record, scan = self._recorder.record, self.scan
-        hidden, filtered, met = scan.result if scan and scan.result else (0, 0, ())
-        self.own_files.refuse_to_replace(met)
+        hidden, filtered, outputs_found = scan.result if scan and scan.result else (0, 0, ())
+        self.own_files.refuse_to_replace(outputs_found)
         self._manifest = records.write_manifest(self._database, scan.blocks if scan else [])
         record.manifest, record.listed = self._manifest.hex(), True
         if filtered:

@@ -28,7 +28,7 @@ from mrtree.store import records
 from mrtree.store.database import Database
 from mrtree.worker import context, scan
 from mrtree.worker.context import CallContext, RunContext
-from mrtree.worker.scan import Deferred, Examine, Examined, ListResult, NamePage, Paging, Probe, Probed
+from mrtree.worker.scan import Deferred, ListResult, NamePage, Paging, Probe, Probed, ReadResult, ReadTask
 
 _LISTED_HERE = 2048  # inputs
 _SLOW_LISTING = 0.2  # seconds. A listing that took longer is not started again in a worker
@@ -52,7 +52,7 @@ class ScanTask(NamedTuple):
 class _DeferredProbe:
     probe: Probe
     unfinished: int
-    examined: dict[int, Examined] = field(default_factory=dict)
+    read_results: dict[int, ReadResult] = field(default_factory=dict)
 
 
 class Scan:
@@ -139,7 +139,9 @@ class Scan:
             self._add_page(page)
             return
         listing, self._listing = self._job.listing, None
-        self.result = ListResult(listing.hidden, listing.filtered, listing.met) if listing else ListResult()
+        self.result = (
+            ListResult(listing.hidden, listing.filtered, listing.outputs_found) if listing else ListResult()
+        )
 
     def page_listed(self, page: NamePage) -> None:
         """Take the next page of the worker that lists."""
@@ -192,7 +194,7 @@ class Scan:
             return None
         number, page = self._unprobed.popleft()
         # While few pages are left, one page's reading is shared out rather than done by one worker.
-        budget = scan.EXAMINE_BYTES if len(self._unprobed) > 4 else _PROBED_HERE
+        budget = scan.READ_TASK_BYTES if len(self._unprobed) > 4 else _PROBED_HERE
         return self._probe_task(number, Probe(page, budget, *self._look_up))
 
     def _probe_task(self, number: int, probe: Probe) -> ScanTask:
@@ -208,31 +210,31 @@ class Scan:
         if isinstance(result, Probed):
             self._probed[number] = result
             return
-        waiting = _DeferredProbe(result.probe, len(result.tasks), dict(result.probe.examined))
-        self._tasks += (self._examine_task(number, waiting, task) for task in result.tasks)
+        waiting = _DeferredProbe(result.probe, len(result.tasks), dict(result.probe.read_results))
+        self._tasks += (self._read_task(number, waiting, task) for task in result.tasks)
 
-    def _examine_task(self, number: int, waiting: _DeferredProbe, task: Examine, deaths: int = 0) -> ScanTask:
-        def done(found: dict[int, Examined]) -> None:
-            waiting.examined |= found
+    def _read_task(self, number: int, waiting: _DeferredProbe, task: ReadTask, deaths: int = 0) -> ScanTask:
+        def done(found: dict[int, ReadResult]) -> None:
+            waiting.read_results |= found
             waiting.unfinished -= 1
             if not waiting.unfinished:
                 self._tasks.appendleft(
-                    self._probe_task(number, waiting.probe._replace(examined=waiting.examined))
+                    self._probe_task(number, waiting.probe._replace(read_results=waiting.read_results))
                 )
 
         def died(death: Death) -> None:
             if death.cause and len(task.inputs) == 1 and deaths:
                 [(index, _, stamp)] = task.inputs
-                done({index: Examined(stamp, error=f"{death.cause.error} while it was being read")})
+                done({index: ReadResult(stamp, error=f"{death.cause.error} while it was being read")})
                 return
             half = len(task.inputs) // 2
             parts = [task._replace(inputs=some) for some in (task.inputs[:half], task.inputs[half:]) if some]
             waiting.unfinished += len(parts) - 1
             self._tasks += (
-                self._examine_task(number, waiting, it, int(not half and bool(death.cause))) for it in parts
+                self._read_task(number, waiting, it, int(not half and bool(death.cause))) for it in parts
             )
 
-        return ScanTask(scan.examine, task, done, died)
+        return ScanTask(scan.read_inputs, task, done, died)
 
     def leaves(self) -> Iterator[Leaf]:
         """Yield the leaves that have become known, in input order."""

@@ -134,7 +134,7 @@ class StageRun:
 
     def look_up(self, key: bytes) -> bytes | None:
         """Return what a call stored with `context.keep`."""
-        return self._database.get(addresses.note(self._generation, key))
+        return self._database.get(addresses.entry(self._generation, key))
 
     def call_look_up(self, always: bool = False) -> CallLookUp | None:
         """Return how to look calls up in the call cache, or None if too few are stored to be worth it."""

@@ -84,7 +84,7 @@ class RunVersions:
             ]
             if before.uses_model:
                 api_base = (before.options.get("api_base") or "").encode()
-                self._database.put(addresses.note(self.generation, FORMAT_1_API_BASE), api_base)
+                self._database.put(addresses.entry(self.generation, FORMAT_1_API_BASE), api_base)
             return
         for index, (stage, now) in enumerate(zip(before.stages, self.stages, strict=False)):
             if stage.format_1 and _from_hex(stage.versions)[0].map == now[0].map:
@@ -134,14 +134,14 @@ class RunVersions:
         for index, saved in enumerate(saved_versions(before)[: len(self.stages)]):
             [now] = self.stages[index]
             if before.format > 1:
-                self.stages[index] = versions.keeping(now, saved)
+                self.stages[index] = versions.accepted_versions(now, saved)
                 if len(self.stages[index]) > 1 and (unconverted := before.stages[index].format_1):
                     # The first of these versions stands for the code that runs, and the rest for older code.
                     first = [] if self.format_1[index] else [now]
                     rows, rooted, has_states = unconverted
                     self.format_1[index] = Format1Keys((*first, *_from_hex(rows)), rooted, has_states)
-            elif len(old := versions.keeping(self._comparable[index], saved)) > 1:
-                self.stages[index] = versions.keeping(now, old)
+            elif len(old := versions.accepted_versions(self._comparable[index], saved)) > 1:
+                self.stages[index] = versions.accepted_versions(now, old)
                 rooted = bool((keys := self.format_1[index]) and keys.rooted)
                 self.format_1[index] = Format1Keys(tuple(old), rooted, has_states=True)
 

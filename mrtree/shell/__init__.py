@@ -21,7 +21,7 @@ from mrtree.plan.stage import Dependency, Plan, Stage
 from mrtree.shell import merging, placeholders, streaming, sweeps
 from mrtree.shell.command import Command, ParsedCommand, held
 from mrtree.shell.mapping import Mapper
-from mrtree.shell.placeholders import NAME_PARTS
+from mrtree.sources.names import NAME_PARTS
 
 
 def load(settings: Mapping[str, str], options: Options, payload: bytes = b"") -> tuple[Plan, bytes]:
@@ -134,7 +134,7 @@ def _streaming_stages(
         reduce_version="",
         dependencies=commands.dependencies("reduce"),
         adds_depth=False,
-        keeps=("tolerate",),  # skipping this one call would leave no answer
+        fixed_policy=("tolerate",),  # skipping this one call would leave no answer
     )
     return first, second
 

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from mrtree.errors import CallError
 from mrtree.shell import placeholders, streaming, sweeps
 from mrtree.shell.command import Command, held, read_file, written_by
-from mrtree.shell.placeholders import NAME_PARTS, VARIABLES
+from mrtree.shell.placeholders import VARIABLES
 from mrtree.sources.compression import BLOCK
 from mrtree.sources.file import Chunk, File
+from mrtree.sources.names import NAME_PARTS
 from mrtree.worker import context
 
 if TYPE_CHECKING:

@@ -6,24 +6,10 @@ never parses an input's name, whatever that name is.
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Callable
 
+from mrtree.sources.names import NAME_PARTS
 
-def _without_suffix(name: str) -> str:
-    """Remove the last suffix as GNU parallel does, for which all of `.bashrc` is a suffix."""
-    return re.sub(r"\.[^/.]*\Z", "", name)
-
-
-# The placeholders that stand for a part of the input's name, and the function that gives that part.
-NAME_PARTS: dict[str, Callable[[str], str]] = {
-    "{}": str,
-    "{.}": _without_suffix,
-    "{/}": os.path.basename,
-    "{//}": lambda name: os.path.dirname(name.rstrip("/") or name) or ".",
-    "{/.}": lambda name: _without_suffix(os.path.basename(name)),
-}
 VARIABLES = {
     "{}": "MRTREE_INPUT",
     "{.}": "MRTREE_INPUT_ROOT",

@@ -17,7 +17,8 @@ from itertools import chain, product
 from typing import NamedTuple
 
 from mrtree.errors import MrtreeError, UsageError
-from mrtree.shell.placeholders import NAME_PARTS, name_parts, positional
+from mrtree.shell.placeholders import name_parts, positional
+from mrtree.sources.names import NAME_PARTS
 from mrtree.text import printable
 
 SEPARATORS = (":::", ":::+", "::::", "::::+")

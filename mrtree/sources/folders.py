@@ -78,13 +78,13 @@ class Walker:
         filters: Filters,
         hidden: bool,
         forbids: Callable[[str], bool],
-        meet: Callable[[str], None] = lambda path: None,
+        note_output: Callable[[str], None] = lambda path: None,
     ) -> None:
         self.skipped: set[str] = set()  # the hidden entries that were passed over
         self._filters = filters
         self._hidden = hidden
         self._forbids = forbids
-        self._meet = meet
+        self._meet = note_output
         self._walked: set[tuple[int, int]] = set()
 
     def walk(self, folder: str) -> Iterator[list[str]]:

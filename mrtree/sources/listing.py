@@ -78,7 +78,7 @@ class InputListing:
         # These are known after the last page.
         self.hidden = 0  # entries that were skipped for their leading dot
         self.filtered = 0  # files that were named as arguments, and that a filter left out
-        self.met: list[str] = []  # the paths of `never` that would have been inputs
+        self.outputs_found: list[str] = []  # the paths of `never` that would have been inputs
 
     def pages(self, sources: Sources | None = None) -> Iterator[Page]:
         """Yield the inputs in their final order. Raise if there are none, unless that is allowed."""
@@ -113,7 +113,11 @@ class InputListing:
         finder = _Finder(self._options, self._never, sources, self._read_rows)
         for origin in self._origins:
             yield origin.argument, finder.runs(origin, last=origin is self._origins[-1])
-        self.hidden, self.filtered, self.met = len(finder.hidden), finder.filtered, list(finder.seen.met)
+        self.hidden, self.filtered, self.outputs_found = (
+            len(finder.hidden),
+            finder.filtered,
+            list(finder.seen.outputs_found),
+        )
 
     def _why_empty(self) -> str:
         arguments = ", ".join(origin.argument for origin in self._origins)
@@ -135,7 +139,7 @@ class _Finder:
         self._filters = Filters(options.include, options.exclude)
         # With --members, --include cannot be applied until archives have been told from other files.
         self._early_filters = Filters((), options.exclude) if options.members else self._filters
-        self._walker = Walker(self._early_filters, options.hidden, self.seen.contains, self.seen.meet)
+        self._walker = Walker(self._early_filters, options.hidden, self.seen.contains, self.seen.note_output)
         self.hidden = self._walker.skipped
 
     def runs(self, origin: _Origin, last: bool) -> Iterable[_Run]:
@@ -166,7 +170,7 @@ class _Finder:
         if not any(self._early_filters.listed([path])):
             self.filtered += 1
         elif os.path.islink(path) and self.seen.contains(path):
-            self.seen.meet(path)
+            self.seen.note_output(path)
         else:
             return [[path]]
         return ()

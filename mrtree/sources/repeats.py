@@ -59,7 +59,7 @@ class SeenFiles:
     """
 
     def __init__(self, never: Sequence[str]) -> None:
-        self.met: dict[str, None] = {}
+        self.outputs_found: dict[str, None] = {}
         self._real: dict[str, str] = {}
         self._seen: dict[str, _SeenInFolder] = {}  # by real folder
         # If a path of `never` is a link, both the link and its target are excluded.
@@ -75,9 +75,9 @@ class SeenFiles:
     def contains(self, path: str) -> bool:
         return (os.path.realpath(path) + "/").startswith(self._never_prefixes)
 
-    def meet(self, path: str) -> None:
+    def note_output(self, path: str) -> None:
         if given := self._never.get(os.path.realpath(path)):
-            self.met[given] = None
+            self.outputs_found[given] = None
 
     def new(self, runs: Iterable[list[str]], remember: bool) -> Iterator[list[str]]:
         """Yield each run without its repeats. A run lies in one folder, and repeats none of its own names."""
@@ -88,7 +88,7 @@ class SeenFiles:
                 continue
             for last in self._never_by_folder.get(real, ()):
                 if folder + last in run:
-                    self.met[self._never[real + last]] = None
+                    self.outputs_found[self._never[real + last]] = None
                     run = [name for name in run if name != folder + last]
             if run and (remember or real in self._seen):
                 seen = self._seen.get(real) or self._seen.setdefault(real, _SeenInFolder())

@@ -56,15 +56,10 @@ class Window(io.RawIOBase):
         return position
 
     def fileno(self) -> int:
-        """Return the descriptor of a local file. Reads through it are not checked until `verify`."""
+        """Return the descriptor of a local file. Reads through it are not checked against its stamp."""
         if not isinstance(self.reader, LocalReader):
             raise io.UnsupportedOperation("fileno")
         return self.reader.fileno()
-
-    def verify(self) -> None:
-        """Raise if a local file has changed since it was opened."""
-        if isinstance(self.reader, LocalReader):
-            self.reader.read_at(0, 0)
 
     def tell(self) -> int:
         return self._position

@@ -6,9 +6,10 @@ from mrtree.deps import keys
 
 LENGTH = 17
 BLOCK, CALL, READS, LOG, MANIFEST, CHECKPOINT, SPLITS, SHARD, TOP = (bytes([it]) for it in b"BCDLMPRST")
-SWEPT = (BLOCK, CALL, READS, LOG, MANIFEST, CHECKPOINT, SPLITS, SHARD, TOP)  # dropped once nothing needs them
+# Garbage collection drops these once nothing needs them.
+COLLECTED = (BLOCK, CALL, READS, LOG, MANIFEST, CHECKPOINT, SPLITS, SHARD, TOP)
 IMPORTS = b"I"  # the modules that a job imported as it ran
-NOTE = b"N"  # what a job asked to keep, such as a model's answer. Only --fresh drops it
+ENTRY = b"N"  # what a job asked to keep, such as a model's answer. Only --fresh drops it
 
 
 def block_id(data: bytes) -> bytes:
@@ -29,9 +30,9 @@ def reads(version: bytes, flags: int | None = None) -> bytes:
     return READS + keys.reads_prefix(version) + (b"" if flags is None else bytes([flags]))
 
 
-def notes(generation: str) -> bytes:
-    return NOTE + keys.entry_prefix(generation)
+def entries(generation: str) -> bytes:
+    return ENTRY + keys.entry_prefix(generation)
 
 
-def note(generation: str, key: bytes) -> bytes:
-    return NOTE + keys.entry(generation, key)
+def entry(generation: str, key: bytes) -> bytes:
+    return ENTRY + keys.entry(generation, key)

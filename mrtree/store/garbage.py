@@ -45,7 +45,7 @@ def begin(database: Database, inputs: int, manifest: bytes, exists: Callable[[st
     for other in others:
         if other["top"] is None:
             # Its run did not finish, so nothing lists what it needs. Keep all that is stored by now.
-            kinds = (kind for kind in addresses.SWEPT if kind != addresses.TOP)
+            kinds = (kind for kind in addresses.COLLECTED if kind != addresses.TOP)
             stored = [key for kind in kinds for key in database.keys(kind)]
             other["top"] = _put_top(database, bytes.fromhex(other["manifest"]), stored).hex()
     latest = {"inputs": inputs, "manifest": manifest.hex(), "top": None}
@@ -103,10 +103,10 @@ def collect(database: Database, manifest: bytes, needs: list[bytes], generation:
         if not alone:
             return
         live = _reachable(database, [bytes.fromhex(it["top"]) for it in remembered])
-        for kind in addresses.SWEPT:
+        for kind in addresses.COLLECTED:
             database.delete(key for key in database.keys(kind) if key not in live)
-        current = addresses.notes(generation)
-        database.delete(key for key in database.keys(addresses.NOTE) if not key.startswith(current))
+        current = addresses.entries(generation)
+        database.delete(key for key in database.keys(addresses.ENTRY) if not key.startswith(current))
         database.commit()
         collect_packs(database, most_dead=0.5, budget=_REPACK_BYTES + database.packed_bytes)
 

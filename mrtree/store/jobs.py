@@ -161,7 +161,7 @@ class StoredJob:
 
     def look_up(self, key: bytes) -> bytes | None:
         """Return an entry that a call kept with `context.keep`."""
-        return self.database.get(addresses.note(self.record.generation, key))
+        return self.database.get(addresses.entry(self.record.generation, key))
 
     def run(self, fingerprint: str) -> Run:
         """Return the blocks of the partial with this fingerprint."""

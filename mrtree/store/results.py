@@ -94,8 +94,12 @@ class StoredResults:
         for it in self._keys:
             self.reads.update(address[-1] for address in self._database.keys(addresses.reads(it.version.map)))
 
-    def _note_reads(self, reads: int, kept: bool) -> bytes:
-        self._database.put(address := addresses.reads(self._keys[kept].version.map, reads), b"")
+    def _keys_for(self, by_older_code: bool) -> ShardKeys:
+        """Return the keys of new results: see `ReuseRules.keys`."""
+        return self._keys[1 if by_older_code else 0]
+
+    def _note_reads(self, reads: int, by_older_code: bool) -> bytes:
+        self._database.put(address := addresses.reads(self._keys_for(by_older_code).version.map, reads), b"")
         return address
 
     # Partials
@@ -141,9 +145,11 @@ class StoredResults:
             key = self._keys[0]._replace(version=version).shard(1, leaf.is_root, content)
             found = self._usable(leaf, key)
             if found and not has_wrong_sums(StoredBlocks(self._database).get(ref.id) for ref in found.run):
-                reads, kept = NAME | STAMP | ROOT * old.rooted, age > 0 and len(self._keys) > 1
-                listed = self._keys[kept].shard(1, leaf.is_root, self._facts(leaf).listed_key(reads))
-                return self._copied(leaf, found, listed, self._note_reads(reads, kept))
+                reads, by_older_code = NAME | STAMP | ROOT * old.rooted, age > 0 and len(self._keys) > 1
+                listed = self._keys_for(by_older_code).shard(
+                    1, leaf.is_root, self._facts(leaf).listed_key(reads)
+                )
+                return self._copied(leaf, found, listed, self._note_reads(reads, by_older_code))
         return None
 
     def _usable(self, leaf: ShardStatus, key: bytes) -> Partial | None:
@@ -152,8 +158,8 @@ class StoredResults:
             return partial
         return None
 
-    def _copied(self, leaf: ShardStatus, partial: Partial, key: bytes, *keeps: bytes) -> Partial:
-        copy = replace(partial, fingerprint=key, keeps=(addresses.SHARD + partial.fingerprint, *keeps))
+    def _copied(self, leaf: ShardStatus, partial: Partial, key: bytes, *needs: bytes) -> Partial:
+        copy = replace(partial, fingerprint=key, needs=(addresses.SHARD + partial.fingerprint, *needs))
         self._put_partial(copy, leaf.shard.start * ITEM)
         return copy
 
@@ -166,18 +172,18 @@ class StoredResults:
         return not (leaf and self._rules.is_stale and self._rules.is_stale(leaf, start, stop))
 
     def new_leaf(self, leaf: ShardStatus, checkpoints: Sequence[Checkpoint]) -> Partial:
-        kept, facts = any(it.kept for it in checkpoints), self._facts(leaf)
+        by_older_code, facts = any(it.by_older_code for it in checkpoints), self._facts(leaf)
         reads = keys.combined_reads([self._rules.always_reads, *(it.reads for it in checkpoints)])
         if len(leaf.failures) > sum(len(it.failures) for it in checkpoints):
             reads |= NAME | LINE | ROOT  # nothing recorded what those failed calls read
         digests = b"".join(it.digests for it in checkpoints)
         if leaf.failures or len(digests) != leaf.shard.items * DIGEST:
             reads = keys.by_stamp(reads)
-        maker, keeps = self._keys[kept], [self._note_reads(reads, kept)]
-        home = identity = maker.shard(1, leaf.is_root, facts.listed_key(reads))
+        maker, needs = self._keys_for(by_older_code), [self._note_reads(reads, by_older_code)]
+        fingerprint = identity = maker.shard(1, leaf.is_root, facts.listed_key(reads))
         if leaf.failures:
-            identity = keys.identity_with_failures(home, leaf.failures, leaf.shard.start * ITEM)
-            home = keys.with_failures(home)
+            identity = keys.identity_with_failures(fingerprint, leaf.failures, leaf.shard.start * ITEM)
+            fingerprint = keys.with_failures(fingerprint)
         elif reads & keys.BY_CONTENT:
             content = facts._replace(
                 content=addresses.block_id(digests), content_kind=reads & keys.BY_CONTENT
@@ -186,15 +192,15 @@ class StoredResults:
         if leaf.failures or not self._rules.writes:
             # Rows that are in a file are not kept. A retry of tolerated failures repeats only quick calls.
             if not self._rules.writes:
-                keeps += (it.address for it in checkpoints if it.lasting or leaf.failures)
-            keeps += chain.from_iterable(it.keeps for it in checkpoints)
-        return Partial(home, identity, (), keeps=tuple(keeps))
+                needs += (it.address for it in checkpoints if it.lasting or leaf.failures)
+            needs += chain.from_iterable(it.needs for it in checkpoints)
+        return Partial(fingerprint, identity, (), needs=tuple(needs))
 
     def save_partial(self, partial: Partial, base: int) -> None:
         """Store a partial and, if it is a leaf that is known by its files' content, a copy under that key."""
         if partial.identity != partial.fingerprint and not partial.failures:
             self._put_partial(replace(partial, fingerprint=partial.identity), base)
-            partial = replace(partial, keeps=(addresses.SHARD + partial.identity,))
+            partial = replace(partial, needs=(addresses.SHARD + partial.identity,))
         self._put_partial(partial, base)
 
     def _put_partial(self, partial: Partial, base: int) -> None:
@@ -202,7 +208,7 @@ class StoredResults:
             *(partial.identity, _plain_run(partial.run), partial.calls),
             *(plain_failures(partial.failures, base), partial.tallies, partial.reached),
         )
-        needs = [*_blocks([partial.run], partial.failures), *partial.keeps]
+        needs = [*_blocks([partial.run], partial.failures), *partial.needs]
         self._database.put(addresses.SHARD + partial.fingerprint, pickle.dumps(plain, PROTOCOL), needs)
 
     # Checkpoints
@@ -237,7 +243,7 @@ class StoredResults:
             for age, maker in enumerate(self._keys):
                 for it in self._load(maker, first_key, item, leaf):
                     if it.items_key == items.facts(*items_touched(it.start, it.stop)).listed_key(it.reads):
-                        yield replace(it, kept=age > 0)
+                        yield replace(it, by_older_code=age > 0)
 
     def _format_1_starting_at(self, item: int, leaf: ShardStatus, items: Items) -> Iterator[Checkpoint]:
         old, checksum = self._rules.format_1, self._rules.checksum
@@ -248,7 +254,7 @@ class StoredResults:
             for it in self._load(self._keys[0]._replace(version=version), first_key, item, leaf):
                 start, stop = items_touched(it.start, it.stop)
                 if it.items_key == cache_key(items.format_1_key(start, stop, old, checksum), []):
-                    it = replace(it, kept=age > 0 and len(self._keys) > 1, reads=reads)
+                    it = replace(it, by_older_code=age > 0 and len(self._keys) > 1, reads=reads)
                     first, every = items.facts(start, start + 1), items.facts(start, stop)
                     yield self.save_checkpoint(
                         replace(it, first_key=first.listed_key(reads), items_key=every.listed_key(reads))
@@ -258,27 +264,27 @@ class StoredResults:
         base = item * ITEM
         for address in self._checkpoints.get(addresses.CHECKPOINT + maker.checkpoint_prefix(first_key), ()):
             plain = pickle.loads(self._database.get(address) or b"")
-            start, stop, items_key, runs, sealed, calls, failures, keeps, lasting, *since_format_2 = plain
+            start, stop, items_key, runs, sealed, calls, failures, needs, lasting, *since_format_2 = plain
             start, stop, failures = start + base, stop + base, loaded_failures(failures, base)
             # Rows that wait to be written to a file are right whatever has become of the file.
             checked = None if self._rules.writes else leaf
             if stop <= leaf.shard.stop * ITEM and self._holds(failures, checked, *items_touched(start, stop)):
                 reads, digests, tallies = since_format_2 or (0, b"", ())
                 yield Checkpoint(
-                    *(start, stop, tuple(map(_run, runs)), sealed, calls, failures, keeps, False, lasting),
+                    *(start, stop, tuple(map(_run, runs)), sealed, calls, failures, needs, False, lasting),
                     *(address, 0, reads, digests, tallies, first_key, items_key),
                 )
 
     def save_checkpoint(self, it: Checkpoint) -> Checkpoint:
         """Store a checkpoint, and return it with its address."""
         offset = it.start % ITEM
-        base, prefix = it.start - offset, self._keys[it.kept].checkpoint_prefix(it.first_key)
+        base, prefix = it.start - offset, self._keys_for(it.by_older_code).checkpoint_prefix(it.first_key)
         address = addresses.CHECKPOINT + prefix + offset.to_bytes(_OFFSET_BYTES)
         plain = (
             *(offset, it.stop - base, it.items_key, list(map(_plain_run, it.runs)), it.sealed, it.calls),
-            *(plain_failures(it.failures, base), it.keeps, it.lasting, it.reads, it.digests, it.tallies),
+            *(plain_failures(it.failures, base), it.needs, it.lasting, it.reads, it.digests, it.tallies),
         )
-        needs = [*_blocks(it.runs, it.failures), *it.keeps, self._note_reads(it.reads, it.kept)]
+        needs = [*_blocks(it.runs, it.failures), *it.needs, self._note_reads(it.reads, it.by_older_code)]
         self._database.put(address, pickle.dumps(plain, PROTOCOL), needs)
         return replace(it, address=address)
 

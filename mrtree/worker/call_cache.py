@@ -159,13 +159,13 @@ class CallCache:
             for key, reads in known.items()
         ]
         if old:
-            item, keeping = position // ITEM, len(self._task.versions) > 1
+            item, accepts_older_code = position // ITEM, len(self._task.versions) > 1
             if not self.by_argument:
                 digest = self._items.format_1_key(item, item + 1, old, self._checksum)
             elif self._mode.chunks:
                 digest = format_1.chunk_digest((item, argument) if self._stage.numbered else argument)
             found += (
-                _Candidate(addresses.call(it.map, digest), age > 0 and keeping, _FORMAT_1)
+                _Candidate(addresses.call(it.map, digest), age > 0 and accepts_older_code, _FORMAT_1)
                 for age, it in enumerate(old.versions)
             )
         return found
@@ -202,7 +202,7 @@ class CallCache:
         if content and len(content) == DIGEST:
             self._digests[self._items.name(position // ITEM)] = content
         pairs = checked_columns(*decode(data, self._link), self._link)
-        return CachedCall(CallResult([pairs], stored_at=address, kept=age > 0, recalled=True))
+        return CachedCall(CallResult([pairs], stored_at=address, by_older_code=age > 0, is_cached=True))
 
     def _from_format_1(self, position: int, call: CallContext, stored: bytes) -> bytes | None:
         """Return a call of format 1 in today's form, unless it asked for `source()` and got another."""

@@ -80,8 +80,8 @@ class CallResult(NamedTuple):
     pairs: Sequence[Pairs] = ()
     runs: Runs | None = None
     stored_at: bytes | None = None  # its address in the call cache
-    kept: bool = False  # whether older code made it
-    recalled: bool = False  # whether it was found in the call cache
+    by_older_code: bool = False  # whether older code made it
+    is_cached: bool = False  # whether it was found in the call cache
 
 
 def gather(chunks: Iterator[Pairs], fold: Fold | None, blocks: Blocks) -> CallResult:
@@ -186,8 +186,8 @@ class Collector:
         for pairs in result.pairs:
             self._runs.add(pairs)
         self._count(calls)
-        self._has_older_results |= result.kept
-        self._cached_calls += result.recalled * calls
+        self._has_older_results |= result.by_older_code
+        self._cached_calls += result.is_cached * calls
         if result.stored_at:
             self._call_addresses.append(result.stored_at)
         if result.runs:
@@ -240,7 +240,7 @@ class Collector:
             tuple(self._call_addresses),
             self._has_older_results,
             lasting or self._lasting,
-            recalled=self._cached_calls,
+            cached_calls=self._cached_calls,
         )
         if printed := self._link.take_prints():
             self._link.send(messages.Printed(self._id, printed))

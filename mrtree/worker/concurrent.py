@@ -19,7 +19,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from mrtree.blocks.codec import Columns
-from mrtree.plan.limits import Request
+from mrtree.plan.limits import PermitRequest
 from mrtree.plan.stage import is_async
 from mrtree.plan.tasks import Cause
 from mrtree.worker.arguments import ItemSlice
@@ -90,7 +90,7 @@ class ConcurrentRunner(MapRunner):
         # The result waits for earlier calls, and meanwhile a later one may change a dict that they share.
         return super().outcome(argument, dict(result) if isinstance(result, dict) else result, early)
 
-    def end_section(self, item_slice: ItemSlice, seconds: float) -> None:
+    def end_item(self, item_slice: ItemSlice, seconds: float) -> None:
         """Do nothing, so that the next item's calls start before this one's have ended."""
 
     def finish(self, stop: int) -> None:
@@ -172,7 +172,7 @@ class ConcurrentRunner(MapRunner):
         def grant(reply: Reply) -> None:
             loop.call_soon_threadsafe(granted.set_result, reply)
 
-        self.link.request(Request("calls", self._limit, costs, (self.stage_task.id, position)), grant)
+        self.link.request(PermitRequest("calls", self._limit, costs, (self.stage_task.id, position)), grant)
         return await granted
 
     async def _awaited(self, argument: Any) -> CallResult | Cause:

@@ -17,7 +17,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mrtree.deps import keys, reads
-from mrtree.plan.limits import Request
+from mrtree.plan.limits import PermitRequest
 from mrtree.plan.positions import ITEM
 from mrtree.sources.items import Items, ListedItems
 from mrtree.store import addresses
@@ -166,12 +166,6 @@ def this_run() -> RunContext:
     return call.run
 
 
-def is_inline() -> bool:
-    """Return whether this is a call of a job that runs in the user's own process."""
-    call = current.get(None)
-    return call is not None and call.run.config.options.engine == "inline"
-
-
 def source() -> SourceInfo:
     """Return the input, and the line in it, that the mapper is being called with."""
     from pathlib import Path
@@ -227,7 +221,7 @@ def tally(name: str, amount: int = 1) -> None:
 def permit(pool: str, limit: int | None, costs: Sequence[tuple[str, float]] = ()) -> Iterator[int]:
     """Hold a slot of a job-wide pool. Each grant moves each meter on by its seconds, and waits for it."""
     link = this_run().link
-    ticket, grant = link.ask(Request(pool, limit, tuple(costs)))
+    ticket, grant = link.ask(PermitRequest(pool, limit, tuple(costs)))
     try:
         time.sleep(grant.wait)
         yield grant.slot
@@ -238,14 +232,14 @@ def permit(pool: str, limit: int | None, costs: Sequence[tuple[str, float]] = ()
 def look_up(key: bytes) -> bytes | None:
     """Return what was stored with `keep`."""
     run = this_run()
-    found: bytes | None = run.link.ask(Fetch([addresses.note(run.config.generation, key)])).value[0]
+    found: bytes | None = run.link.ask(Fetch([addresses.entry(run.config.generation, key)])).value[0]
     return found
 
 
 def keep(key: bytes, value: bytes) -> None:
     """Store a cache entry, which is committed at once and kept until --fresh."""
     run = this_run()
-    run.link.send(Put(addresses.note(run.config.generation, key), value))
+    run.link.send(Put(addresses.entry(run.config.generation, key), value))
 
 
 def count(name: str, amount: int) -> int:

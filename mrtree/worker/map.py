@@ -20,7 +20,7 @@ from mrtree.deps import keys
 from mrtree.errors import CallError
 from mrtree.formats import Batch
 from mrtree.formats.batches import ZEROS
-from mrtree.plan.limits import Request
+from mrtree.plan.limits import PermitRequest
 from mrtree.plan.positions import ITEM, items_touched
 from mrtree.plan.stage import Stage
 from mrtree.plan.tasks import Cause, Checkpoint, Map, Tallies, TaskFailure
@@ -70,7 +70,7 @@ class MapRunner:
 
     # What a subclass provides
 
-    def call_all(self, section: ItemSlice, calls: Iterable[tuple[int, Any]]) -> int | None:
+    def call_all(self, item_slice: ItemSlice, calls: Iterable[tuple[int, Any]]) -> int | None:
         """Make these calls. Return a position if the task should end there, to share out the rest."""
         raise NotImplementedError
 
@@ -81,11 +81,11 @@ class MapRunner:
     def show_reading(self, position: int) -> None:
         """Put the cursor on an item that is being read."""
 
-    def end_section(self, section: ItemSlice, seconds: float) -> int | None:
+    def end_item(self, item_slice: ItemSlice, seconds: float) -> int | None:
         """Finish an item. A slow one gets a checkpoint of its own, so that it is reused by itself."""
         if (seconds > SLOW and self._reads_inputs) or perf_counter() > self.due:
-            self.cut(section.stop)
-        return section.stop if perf_counter() - self.began > CHECKPOINT else None
+            self.cut(item_slice.stop)
+        return item_slice.stop if perf_counter() - self.began > CHECKPOINT else None
 
     def finish(self, stop: int) -> None:
         self.cut(stop)
@@ -95,8 +95,8 @@ class MapRunner:
     def run(self) -> Done:
         stop = None
         start, end = self.task.start, self.task.stop
-        for section in item_slices(self.items, start, end, self.stage, self.call.run, self.reads):
-            if stop := self.map_item(section):
+        for item_slice in item_slices(self.items, start, end, self.stage, self.call.run, self.reads):
+            if stop := self.map_item(item_slice):
                 break
         self.finish(stop or self.task.stop)
         return Done(self.stage_task.id, perf_counter() - self.began, self.collector.slowest)
@@ -107,33 +107,33 @@ class MapRunner:
         self.collector.cut(stop)
         self.due = perf_counter() + self.interval
 
-    def map_item(self, section: ItemSlice) -> int | None:
+    def map_item(self, item_slice: ItemSlice) -> int | None:
         """Read and map one item, or a part of one. Return a position if the task should end there."""
         began = perf_counter()
         try:
-            self.show_reading(section.start)
-            opened = section.open()
-            if apart := section.apart or opened.fallible:
-                self.cut(section.start)
-                self.show_reading(section.start)
+            self.show_reading(item_slice.start)
+            opened = item_slice.open()
+            if apart := item_slice.apart or opened.fallible:
+                self.cut(item_slice.start)
+                self.show_reading(item_slice.start)
             self.call.delimiter = opened.delimiter
-            if section.start == section.base:
-                self.call.log.tallies += ((section.start, *it) for it in opened.left_out)
+            if item_slice.start == item_slice.base:
+                self.call.log.tallies += ((item_slice.start, *it) for it in opened.left_out)
             for batch in opened.batches:
-                if stop := self.map_batch(section, batch):
+                if stop := self.map_batch(item_slice, batch):
                     return stop
-                self.show_reading(section.start)
+                self.show_reading(item_slice.start)
         except (CallError, OSError, MemoryError) as error:  # a call's own never get this far
             self.catch_up()
-            self.collector.lose_item(TaskFailure(section.start, section.stop, blame(error), whole=True))
+            self.collector.lose_item(TaskFailure(item_slice.start, item_slice.stop, blame(error), whole=True))
             return None
         if apart:
-            self.cut(section.stop)
-        return self.end_section(section, perf_counter() - began)
+            self.cut(item_slice.stop)
+        return self.end_item(item_slice, perf_counter() - began)
 
-    def map_batch(self, section: ItemSlice, batch: Batch) -> int | None:
+    def map_batch(self, item_slice: ItemSlice, batch: Batch) -> int | None:
         """Map one batch of a reader's. Return a position if the task should end there."""
-        base = section.base
+        base = item_slice.base
         for offset, why in batch.bad:
             self.collector.skip(
                 TaskFailure(base + offset, base + offset + 1, blame(CallError(why)), final=True)
@@ -148,7 +148,7 @@ class MapRunner:
         calls: Iterable[tuple[int, Any]] = zip(batch.offsets, batch.arguments, strict=False)
         if self.stage_task.look_up:
             calls = self.call_cache.with_cached_calls(base, calls, self.call)
-        return self.call_all(section, calls)
+        return self.call_all(item_slice, calls)
 
     def _map_in_bulk(self, base: int, batch: Batch) -> bool:
         assert self.stage.bulk
@@ -190,7 +190,7 @@ class MapRunner:
     def wait_for_rate(self) -> None:
         """Wait until the job's --rate allows another call."""
         if rate := self.stage.policy.rate:
-            ticket, grant = self.link.ask(Request("calls", None, (("calls", 1 / rate),)))
+            ticket, grant = self.link.ask(PermitRequest("calls", None, (("calls", 1 / rate),)))
             self.link.send(Release(ticket))
             sleep(grant.wait)
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from mrtree.deps.format_1 import Format1Keys
     from mrtree.deps.modules import Import
     from mrtree.options import Options
-    from mrtree.plan.limits import Request
+    from mrtree.plan.limits import PermitRequest
     from mrtree.plan.stage import JobSpec, ModuleSources
     from mrtree.plan.tasks import Checkpoint, Death, Map, Merge, TaskFailure
     from mrtree.sources.items import LeafItems
@@ -131,7 +131,7 @@ class Ask(NamedTuple):
     """A question, which is answered by a `Reply` with the same ticket."""
 
     ticket: int
-    question: Fetch | AddToCounter | Request
+    question: Fetch | AddToCounter | PermitRequest
 
 
 class Release(NamedTuple):

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 _FIRST_PAGE = 256  # names. Pages grow from there, so that mapping starts soon
 _CACHED_ALONE = 256 << 10  # the splits or hash of a file this large have a cache entry of their own
 _OPEN_BYTES = 16 << 10  # opening a file costs about as much as reading this
-EXAMINE_BYTES = 32 << 20  # that one task reads
+READ_TASK_BYTES = 32 << 20  # that one task reads
 
 # List
 
@@ -60,7 +60,7 @@ class ListResult(NamedTuple):
 
     hidden: int = 0
     filtered: int = 0
-    met: Sequence[str] = ()
+    outputs_found: Sequence[str] = ()
 
 
 class Paging(NamedTuple):
@@ -145,13 +145,13 @@ def list_inputs(task: tuple[InputListing, Paging]) -> ListResult:
     run = context.this_run()
     for page in name_pages(listing.pages(run.sources), paging):
         run.link.send(PageListed(page))
-    return ListResult(listing.hidden, listing.filtered, listing.met)
+    return ListResult(listing.hidden, listing.filtered, listing.outputs_found)
 
 
 # Probe
 
 
-class Examined(NamedTuple):
+class ReadResult(NamedTuple):
     """What reading an input showed."""
 
     stamp: Stamp  # which opening it may have renewed
@@ -161,7 +161,7 @@ class Examined(NamedTuple):
     is_plain: bool = False  # whether it is known not to be compressed, so that its bytes are its content
 
 
-class Examine(NamedTuple):
+class ReadTask(NamedTuple):
     """A task that splits or hashes some inputs of a page."""
 
     inputs: Sequence[tuple[int, str, Stamp]]  # each with its index in the page
@@ -177,14 +177,14 @@ class Probe(NamedTuple):
     # the flags of all its results. The files of a leaf that is not found by its stamps are then hashed.
     shard_keys: Sequence[ShardKeys] = ()
     reads: Sequence[int] = ()
-    examined: Mapping[int, Examined] = {}
+    read_results: Mapping[int, ReadResult] = {}
 
 
 class Deferred(NamedTuple):
     """Asks for these tasks to run side by side, and for the probe to be made again with their results."""
 
     probe: Probe
-    tasks: list[Examine]
+    tasks: list[ReadTask]
 
 
 class Probed(NamedTuple):
@@ -192,8 +192,8 @@ class Probed(NamedTuple):
     entries: list[bytes]  # the addresses of the store's entries that they were made from
 
 
-def examine(task: Examine) -> dict[int, Examined]:
-    """The Examine task: read inputs, to split them or to hash them."""
+def read_inputs(task: ReadTask) -> dict[int, ReadResult]:
+    """Run a `ReadTask`: read inputs, to split them or to hash them."""
     run = context.this_run()
     stage, options = run.plan.stages[0], run.config.options
     split_size, found = options.split_size or formats.mode(stage.each).split_size, {}
@@ -208,9 +208,11 @@ def examine(task: Examine) -> dict[int, Examined]:
             if task.digest_kind or (splits is None and (options.checksum or name == "-")):
                 digest = input.digest(raw=task.digest_kind != CONTENT)
             is_plain = bool(digest and options.checksum and not input.compression)
-            found[index] = Examined(input.stamp, splits and list(map(tuple, splits)), digest, None, is_plain)
+            found[index] = ReadResult(
+                input.stamp, splits and list(map(tuple, splits)), digest, None, is_plain
+            )
         except (CallError, OSError) as error:
-            found[index] = Examined(stamp, error=getattr(error, "strerror", None) or str(error))
+            found[index] = ReadResult(stamp, error=getattr(error, "strerror", None) or str(error))
     return found
 
 
@@ -232,7 +234,7 @@ class _Prober:
             locations = [stdin if name == "-" else name for name in self._names] if stdin else None
             self._stamps, self._errors = inputs.stat(self._names, locations, self._run.sources)
         self._sizes = memoryview(self._stamps).cast("q")[:: PACKED.size // 8].tolist() if self._stamps else []
-        self._examined = dict(task.examined)
+        self._read_results = dict(task.read_results)
         self._entries: list[bytes] = []
 
     def run(self) -> Probed | Deferred:
@@ -243,7 +245,7 @@ class _Prober:
             kind = BYTES
         else:
             wanted, kind = self._unknown_files()
-        if deferred := self._examine([at for at in wanted if at not in self._errors], kind):
+        if deferred := self._read_unless_cached([at for at in wanted if at not in self._errors], kind):
             return deferred
         leaves = [
             leaf for start, stop, most in self._each_group() for leaf in self._leaves(start, stop, most, kind)
@@ -295,7 +297,7 @@ class _Prober:
             self._run.config.generation, (settings, reading), names, identities
         )
 
-    def _examine(self, wanted: list[int], kind: int) -> Deferred | None:
+    def _read_unless_cached(self, wanted: list[int], kind: int) -> Deferred | None:
         units = self._cache_units(wanted, kind)
         stored = self._run.link.committed(list(units)) if units else []
         missing = {
@@ -303,20 +305,20 @@ class _Prober:
         }
         for some, data in zip(units.values(), stored, strict=True):
             for at, found in zip(some, pickle.loads(data) if data else (), strict=False):
-                cached_input = Examined(*found)
+                cached_input = ReadResult(*found)
                 if not stamps.is_local(cached_input.stamp):  # a member may have moved within its archive
                     cached_input = cached_input._replace(stamp=self._stamp(at))
-                self._examined[at] = cached_input
+                self._read_results[at] = cached_input
         cached = {at for some in units.values() for at in some}
         unread = [at for some in missing.values() for at in some] + [at for at in wanted if at not in cached]
-        tasks = self._examine_tasks(sorted(at for at in unread if at not in self._examined), kind)
+        tasks = self._read_tasks(sorted(at for at in unread if at not in self._read_results), kind)
         if sum(stamp[0] + _OPEN_BYTES for it in tasks for _, _, stamp in it.inputs) > self._task.budget:
             page = self._task.page._replace(stamps=self._stamps, errors=self._errors)
             return Deferred(self._task._replace(page=page), tasks)
         for task in tasks:
-            self._examined.update(examine(task))
+            self._read_results.update(read_inputs(task))
         for address, some in missing.items():
-            found = [self._examined[at] for at in some]
+            found = [self._read_results[at] for at in some]
             if not any(
                 it.error or it.stamp[:5] != self._stamp(at)[:5] for at, it in zip(some, found, strict=True)
             ):
@@ -337,16 +339,16 @@ class _Prober:
                 small.setdefault(bisect_right(ends, at), []).append(at)
         return {self._cache_address(some, kind): some for some in (*units, *small.values())}
 
-    def _examine_tasks(self, indexes: list[int], kind: int) -> list[Examine]:
+    def _read_tasks(self, indexes: list[int], kind: int) -> list[ReadTask]:
         batches: list[list[tuple[int, str, Stamp]]] = []
-        filled = most = min(EXAMINE_BYTES, sum(self._sizes[at] + _OPEN_BYTES for at in indexes) // 8)
+        filled = most = min(READ_TASK_BYTES, sum(self._sizes[at] + _OPEN_BYTES for at in indexes) // 8)
         for at in indexes:
             if filled >= most:
                 batches.append([])
                 filled = 0
             batches[-1].append((at, self._names[at], self._stamp(at)))
             filled += self._sizes[at] + _OPEN_BYTES
-        return [Examine(batch, kind) for batch in batches]
+        return [ReadTask(batch, kind) for batch in batches]
 
     # Making leaves
 
@@ -378,7 +380,9 @@ class _Prober:
         )
         if stamp_of := self._stage.value_stamp:
             return replace(items, versions=b"".join(cache_key(name, stamp_of(name)) for name in names))
-        found = [self._examined.get(at) for at in range(start, stop)] if kind and self._examined else []
+        found = (
+            [self._read_results.get(at) for at in range(start, stop)] if kind and self._read_results else []
+        )
         if not any(found):
             return items
         stored_kind = self._stored_kind
@@ -435,7 +439,7 @@ class _Prober:
 
     def _parts_of(self, at: int) -> Iterator[_Part]:
         name, stage = self._names[at], self._stage
-        stamp, splits, digest, error, _ = self._examined.get(at) or Examined(self._stamp(at))
+        stamp, splits, digest, error, _ = self._read_results.get(at) or ReadResult(self._stamp(at))
         error = error or self._errors.get(at)
         if not splits:
             version = cache_key(

@@ -34,12 +34,12 @@ class World:
         self.reported = Counter()
 
     def new_leaf(self, leaf, checkpoints):
-        home = cache_key(leaf.number, leaf.is_root)
+        fingerprint = cache_key(leaf.number, leaf.is_root)
         failed = [failure.start for failure in leaf.failures]
         return (
-            Partial(cache_key(home, "failed"), cache_key(home, failed), ())
+            Partial(cache_key(fingerprint, "failed"), cache_key(fingerprint, failed), ())
             if failed
-            else Partial(home, home, ())
+            else Partial(fingerprint, fingerprint, ())
         )
 
     def parent_key(self, shard, children):

@@ -3,8 +3,7 @@ from statistics import median
 
 from hypothesis import given
 from hypothesis import strategies as st
-
-from mrtree.plan.tree import build_tree
+from support.trees import build_tree
 
 
 @given(st.lists(st.text(max_size=5), max_size=200, unique=True), st.integers(1, 12), st.integers(2, 8))

@@ -192,8 +192,8 @@ def test_an_excluded_file_that_would_have_been_an_input_is_reported(arguments):
     os.mkdir("e")
     os.symlink("../d/z.txt", "e/link")
     how = {"never": ["d/z.txt", "d/absent"], "allow_empty": True}
-    assert listing(*arguments, **how).met == [os.path.abspath("d/z.txt")]
-    assert listing(*arguments, include="*.md", **how).met == []
+    assert listing(*arguments, **how).outputs_found == [os.path.abspath("d/z.txt")]
+    assert listing(*arguments, include="*.md", **how).outputs_found == []
 
 
 def test_what_spark_keeps_beside_parquet_files_is_hidden(save):

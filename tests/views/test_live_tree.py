@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
+from support.trees import build_tree
 
 from mrtree.plan.events import (
     Counted,
@@ -24,7 +25,6 @@ from mrtree.plan.events import (
     StageStarted,
     Working,
 )
-from mrtree.plan.tree import build_tree
 from mrtree.views import open_view
 from mrtree.views.frame import final_frame, live_frame
 from mrtree.views.lines import encoded, plain

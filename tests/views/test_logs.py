@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import orjson
+from support.trees import build_tree
 
 from mrtree.plan import events
-from mrtree.plan.tree import build_tree
 from mrtree.views.log import JsonView, PlainView
 
 
