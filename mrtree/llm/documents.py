@@ -21,6 +21,7 @@ from xxhash import xxh3_128
 from mrtree.deps import answers
 from mrtree.errors import CallError
 from mrtree.sources.file import File
+from mrtree.sources.names import NAME_PARTS
 from mrtree.text import count, printable, shorten
 from mrtree.worker import context
 
@@ -66,9 +67,9 @@ class DocumentReader:
         self.version = REVISION, client.options.reader
         self.dependencies: tuple[Dependency, ...] = ()  # the programs and scripts of the commands
         for suffix, text in sorted(client.options.reader, key=lambda reader: -len(reader[0])):
-            from mrtree.shell import command, parsing, placeholders
+            from mrtree.shell import command, parsing
 
-            parsed, dependencies = parsing.parse("--reader", text, list(placeholders.NAME_PARTS))
+            parsed, dependencies = parsing.parse("--reader", text, list(NAME_PARTS))
             self._commands[suffix] = command.Command(parsed)
             self.dependencies += dependencies
 
@@ -124,7 +125,6 @@ class DocumentReader:
     def _run(self, command: Command, file: File) -> str:
         """Return a --reader command's stdout. One with no placeholder gets the document on stdin."""
         from mrtree.shell.placeholders import VARIABLES
-        from mrtree.sources.names import NAME_PARTS
 
         content = xxh3_128(os.fsencode(file.name) if command.placeholders else b"")
         for block in _blocks(file):
