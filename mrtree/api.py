@@ -50,7 +50,7 @@ class PoolWorkers(NamedTuple):
 
     engine: Callable[[], AbstractContextManager[engines.Engine]]
     dumps: Callable[[Any], tuple[bytes, tuple[str, ...]]]  # in place of `portable.dumps`
-    version: Callable[[], bytes]  # of the pool's initializer, or b""
+    version: Callable[[Any], bytes]  # of what a job sees in these workers beside its own pickle, or b""
 
 
 class CallOptions(NamedTuple):
@@ -317,7 +317,7 @@ def _spec(caller: str, build: Build, options: Options, workers: PoolWorkers | No
     with pickling("the job"):
         payload, modules = workers.dumps(build) if workers else portable.dumps(build)
         version = (
-            portable.version(build, codec.MOVED) + (workers.version() if workers else b"")
+            portable.version(build, codec.MOVED) + (workers.version(build) if workers else b"")
             if options.name
             else b""
         )

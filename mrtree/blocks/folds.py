@@ -379,6 +379,8 @@ def _field_of(value: Any, field: str) -> Any:
     """Return a field of a mapping, a database row or a pandas Series by key, and of others by attribute."""
     if hasattr(type(value), "keys"):
         return value[field] if field in value.keys() else None  # noqa: SIM118 (a row iterates over values)
+    if names := getattr(getattr(value, "dtype", None), "names", None):  # a row of a NumPy structured array
+        return value[field] if field in names else None
     if type(value) in (tuple, list) or isinstance(value, str | bytes | int | float):
         raise TypeError(
             f"agg takes the field {field!r} of a dict or an object, not of a {type(value).__name__}"

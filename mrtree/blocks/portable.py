@@ -1,8 +1,8 @@
 """Pickles what no other process can import: lambdas, closures, and the classes of a script or the REPL.
 
-cloudpickle does the work. It is changed in one way: a class that is copied keeps one identity, by its name,
+cloudpickle does the work. The main change is that a class that is copied keeps one identity, by its name,
 so that its instances come back as instances of the caller's own class, in this run and in later ones.
-Stored blocks name `_adopt`, `_fill` and `_code`: do not move them.
+Stored blocks name `_adopt`, `_fill`, `_fill_enum` and `_code`: do not move them.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import Enum
 from functools import cached_property, lru_cache, partial
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -22,6 +23,8 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
 from xxhash import xxh3_128_digest
+
+from mrtree.blocks.wrappers import CachedFunction, reduce_wrapper
 
 PROTOCOL = 5
 
@@ -72,12 +75,26 @@ def _fill(set_state: Callable[[type, Any], None], cls: type, state: Any) -> None
         set_state(cls, state)
 
 
+def _fill_enum(set_state: Callable[[type, Any], None], members: dict[str, Any], cls: Any, state: Any) -> None:
+    set_state(cls, state)
+    for name, attributes in members.items():
+        vars(cls[name]).update(attributes)
+
+
+def _is_copied(function: Any) -> bool:
+    """Return whether another process could not import a function by its name."""
+    copied = "__main__", *cloudpickle.list_registry_pickle_by_value()
+    return function.__module__ in copied or "<locals>" in function.__qualname__
+
+
 def _code(make: Callable[..., CodeType], arguments: tuple[Any, ...], filename: str) -> CodeType:
     return make(*arguments).replace(co_filename=filename)
 
 
 class PortablePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Records the modules that the pickle needs, and the classes that it copies."""
+
+    _copies_slots = True
 
     def __init__(self, file: io.BytesIO, buffer_callback: Any = None) -> None:
         super().__init__(file, PROTOCOL, buffer_callback)
@@ -87,13 +104,15 @@ class PortablePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         self.kinds.add(type(obj))
+        if wrapper := reduce_wrapper(obj, _is_copied):
+            return wrapper
         reduced = super().reducer_override(obj)
         if isinstance(obj, CodeType):
             self.modules.update(_imports(obj))
             return self._reduce_code(obj)
         if isinstance(obj, ModuleType):
             self.modules.add(obj.__name__)
-        elif reduced is NotImplemented and isinstance(obj, type | FunctionType):
+        elif reduced is NotImplemented and isinstance(obj, type | FunctionType | CachedFunction):
             self.modules.add(obj.__module__ or "")
         elif isinstance(obj, type) and len(reduced) == 6:
             make, (*arguments, random_id, extra), state, _, _, set_state = reduced
@@ -102,6 +121,13 @@ class PortablePickler(cloudpickle.Pickler):  # type: ignore[misc]
             scope = random_id if "<locals>" in obj.__qualname__ else obj.__module__
             name = _REGISTRY.names.setdefault(obj, (scope, obj.__qualname__))
             _REGISTRY.by_name.get()[name] = self.classes[name] = obj
+            if issubclass(obj, Enum):
+                if members := _own_attributes(obj):
+                    set_state = partial(_fill_enum, set_state, members)
+            elif self._copies_slots and "__slots__" in vars(
+                obj
+            ):  # they work only if the class is made with them
+                arguments[-1] = {**arguments[-1], "__slots__": vars(obj)["__slots__"]}
             skeleton = name, make, (*arguments, None, extra)
             return _adopt, skeleton, state, None, None, partial(_fill, set_state)
         return reduced
@@ -109,6 +135,16 @@ class PortablePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_code(self, code: CodeType) -> Any:
         # cloudpickle drops the file's name, which a traceback needs.
         return _code, (*self.dispatch_table[CodeType](code), code.co_filename)
+
+
+def _own_attributes(cls: type[Enum]) -> dict[str, Any]:
+    """Return what an enum's `__init__` has set on each member."""
+    builtin = "_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"
+    members = {
+        name: {key: value for key, value in vars(member).items() if key not in builtin}
+        for name, member in cls.__members__.items()
+    }
+    return {name: attributes for name, attributes in members.items() if attributes}
 
 
 @lru_cache(1024)
@@ -121,6 +157,8 @@ class _HashingPickler(PortablePickler):
 
     A class or function of mrtree's that has moved is written under its first name, so the hash stays.
     """
+
+    _copies_slots = False  # they are among the class's attributes too
 
     def __init__(self, file: io.BytesIO, moved: Renames) -> None:
         super().__init__(file)
@@ -157,7 +195,7 @@ class _DataPickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         self.kinds.add(type(obj))
-        if isinstance(obj, type | FunctionType) and obj.__module__ in self._cannot_import:
+        if isinstance(obj, type | FunctionType | CachedFunction) and obj.__module__ in self._cannot_import:
             raise pickle.PicklingError
         return NotImplemented
 
@@ -203,7 +241,9 @@ def dumps(value: Any) -> tuple[bytes, tuple[str, ...]]:
     return file.getvalue(), tuple(sorted(pickler.modules))
 
 
-def dumps_data(value: Any, in_band: bool = False) -> tuple[bytes, list[pickle.PickleBuffer], set[type]]:
+def dumps_data(
+    value: Any, in_band: bool = False, copier: type[PortablePickler] = PortablePickler
+) -> tuple[bytes, list[pickle.PickleBuffer], set[type]]:
     """Pickle a value that is most likely plain data. Also return its buffers and the types of its objects."""
     buffers: list[pickle.PickleBuffer] = []
     keep = None if in_band else buffers.append
@@ -212,7 +252,7 @@ def dumps_data(value: Any, in_band: bool = False) -> tuple[bytes, list[pickle.Pi
         pickler.dump(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         buffers.clear()
-        pickler = PortablePickler(file := io.BytesIO(), keep)
+        pickler = copier(file := io.BytesIO(), keep)
         with copying_unfinished_modules():
             pickler.dump(value)
     return file.getvalue(), buffers, pickler.kinds
@@ -235,6 +275,12 @@ def versions(values: Iterable[Any]) -> list[bytes]:
         return list(map(_content_hash, values))
 
 
+def versions_and_modules(values: Iterable[Any]) -> list[tuple[bytes, frozenset[str]]]:
+    """Return what `versions` does, each with the modules that the value refers to."""
+    with copying_unfinished_modules():
+        return list(map(_hash_and_modules, values))
+
+
 class _ContentPickler(_HashingPickler):
     """Also tells strings, sets and frozensets apart, and leaves out what pickle itself caches in a class."""
 
@@ -251,10 +297,14 @@ class _ContentPickler(_HashingPickler):
 
 
 def _content_hash(value: Any) -> bytes:
+    return _hash_and_modules(value)[0]
+
+
+def _hash_and_modules(value: Any) -> tuple[bytes, frozenset[str]]:
     if type(value) in (int, float, str, bytes):
-        return xxh3_128_digest(pickle.dumps(value, PROTOCOL))
-    _ContentPickler(file := io.BytesIO(), {}).dump(value)
-    return xxh3_128_digest(file.getbuffer())
+        return xxh3_128_digest(pickle.dumps(value, PROTOCOL)), frozenset()
+    (pickler := _ContentPickler(file := io.BytesIO(), {})).dump(value)
+    return xxh3_128_digest(file.getbuffer()), frozenset(pickler.modules)
 
 
 def _hash(value: Any, moved: Renames) -> bytes:

@@ -153,6 +153,7 @@ def _job(
     if not is_sweep:
         return JobSpec("shell", settings=commands), words
 
+    from mrtree.runs.prepare import refuse_as_output
     from mrtree.shell import sweeps
 
     if options.manifest:
@@ -161,6 +162,12 @@ def _job(
         if getattr(options, name):
             raise UsageError(f"::: takes every value as it is, so it cannot go with --{name}")
     sweep = sweeps.expand(words, options.allow_empty)
+    for path in sweep.lists:
+        refuse_as_output(path, options.output)
+        if options.watch:
+            raise UsageError(
+                ":::: reads its file once, so it cannot go with --watch. Use --each value -m FILE"
+            )
     # The values are not part of a sweep's id, so that more can be added. The working folder is.
     about = {"sources": str(sweep.sources), "folder": os.getcwd()}
     return JobSpec("shell", settings=commands | about), sweep.combinations

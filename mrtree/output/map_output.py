@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import pairwise
@@ -141,7 +141,8 @@ class MapOutputCheck:
     names that are the job's own files, and so are not inputs. Inputs are numbered without those.
 
     `format_1` looks up the notes that release 0.1 kept in place of receipts. `stopped_run` has the times of
-    the first and the last record of the job's last run, if that did not reach its end.
+    the first and the last record of the job's last run, if that did not reach its end. `value_files` is
+    as in `Stage`.
     """
 
     def __init__(
@@ -152,6 +153,7 @@ class MapOutputCheck:
         database: Database | None,
         format_1: LookUp = lambda key: None,
         stopped_run: tuple[float, float] | None = None,
+        value_files: Callable[[str], Iterable[str]] | None = None,
     ) -> None:
         self._files, self._format_1 = files, format_1
         self._real_folder = cache(os.path.realpath)
@@ -162,7 +164,7 @@ class MapOutputCheck:
         root_of = [root for (first, root), (stop, _) in bounds for _ in range(first, stop)]
         listed = list(zip(names, root_of or [""] * len(names), strict=True))
         self._paths = self._paths_of(listed)
-        if stopped_run and database and files.of_files:
+        if stopped_run and database and (files.of_files or value_files):
             self._replace_lost_receipts(listed, database, *stopped_run)
         self.own_outputs = self._find_own_outputs(names) if files.of_files else set()
         if self.own_outputs:
@@ -176,7 +178,9 @@ class MapOutputCheck:
         self._stamps = list(map(self._stamp, self._paths))
         self._refuse_shared_paths()
         if files.of_files:
-            self._refuse_to_replace_inputs()
+            self._refuse_to_replace(self._names)
+        elif value_files:
+            self._refuse_to_replace(path for name in self._names for path in value_files(name))
 
     def is_stale(self, number: int, versions: Collection[bytes]) -> bool:
         """Whether an input's file is missing, was changed, or was made from none of `versions`."""
@@ -289,7 +293,7 @@ class MapOutputCheck:
                     )
                 )
 
-    def _refuse_to_replace_inputs(self) -> None:
+    def _refuse_to_replace(self, inputs: Iterable[str]) -> None:
         """Compare by device and inode, which sees through every link and spelling."""
         foreign = {
             _identity(path): path
@@ -297,7 +301,7 @@ class MapOutputCheck:
             if stamp is not None and not self._is_own(path, stamp)
         }
         foreign.pop(None, None)
-        for name in self._names if foreign else ():
+        for name in inputs if foreign else ():
             if _identity(name) in foreign:
                 raise UsageError(
                     printable(

@@ -135,6 +135,7 @@ class Stage:
     map_output: Any = None  # an `output.map_output.MapOutput`, which names a file for each input
     by_content: bool = False  # its calls read inputs only in ways that are recorded: see `deps.reads`
     value_stamp: Callable[[str], bytes] | None = None  # what a value's result depends on beside its text
+    value_files: Callable[[str], list[str]] | None = None  # the words of a value, which may name input files
     sees_failures: bool = False  # its calls may ask for `context.failed_inputs`
 
     @property

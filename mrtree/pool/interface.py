@@ -108,9 +108,11 @@ class Pool:
         server = resources.enter_context(closing(engines.ForkServer(for_maps=True))) if is_local else None
 
         from mrtree.pool.dispatcher import Dispatcher
+        from mrtree.pool.local_modules import LocalModules
         from mrtree.worker.initializer import Initializer
         from mrtree.worker.wire import Start
 
+        self._modules = LocalModules()
         call = api.parse_call(self._options)
         inline = call.options.engine == "inline"
         with api.pickling("the initializer"):
@@ -249,8 +251,10 @@ class Pool:
         self, func: Any, items: Iterable[Any], chunksize: int | None, options: dict[str, Any], ordered: bool
     ) -> Results[Any]:
         from mrtree.pool.results import Results
-        from mrtree.pool.running_map import ItemReader
+        from mrtree.pool.running_map import ItemReader, snapshot
 
+        if isinstance(items, Iterator):
+            items = (snapshot(item) for item in items)
         _check_names(options, (*_OF_WORKERS, *_OF_CALLS))
         with self._new_map(func, chunksize, self._with_defaults(options), False) as (active, parsed):
             active.items = ItemReader(islice(items, parsed.limit), self._dispatcher.wake)
@@ -295,6 +299,7 @@ class Pool:
         active = RunningMap(
             next(self._ids), definition, Policy().given(options), chunksize, files := ExitStack()
         )
+        active.module_paths = self._modules.reloaded()
         with ExitStack() as on_error:
             on_error.push(files)
             if options.name or call.progress:
@@ -321,7 +326,8 @@ class Pool:
 
         options, database, generation = call.options, None, ""
         if options.name:
-            version, active.module_paths = version_of(code, self._initializer.version(), modules, options)
+            version, paths = version_of(code, self._initializer.version(code), modules, options)
+            active.module_paths = [*paths, *self._modules.paths()]  # results are stored under the files' text
             with self._lock:
                 self._stores = self._stores or Stores()
             folder = os.fspath(state_folder(options.state_dir) / options.name)

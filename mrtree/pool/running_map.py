@@ -7,9 +7,11 @@ scheduler decides on retries and blame. Unless they say otherwise, methods run i
 
 from __future__ import annotations
 
+import copy
 import math
 import pickle
 import reprlib
+import sys
 import threading
 import time
 from collections import deque
@@ -28,6 +30,7 @@ from mrtree.plan.shards import FailureRecorded, NoCache, ShardStatus
 from mrtree.plan.stage import Policy
 from mrtree.plan.tasks import Checkpoint, Death, Map, TaskFailure
 from mrtree.plan.tree import Leaf
+from mrtree.worker.initializer import ItemPickler
 from mrtree.worker.messages import Died, Done
 from mrtree.worker.wire import CallTask, Definition, Parcel, Returned
 
@@ -78,6 +81,14 @@ class _LeafItems(NamedTuple):
     indices: Sequence[int]
     items: Sequence[Any]
     keys: Sequence[bytes]  # in the store, if the map has a name
+
+
+def snapshot(item: Any) -> Any:
+    """Return a copy of an item that is a container or an array, since a generator may fill it again."""
+    if type(item) is tuple:
+        return tuple(map(snapshot, item))
+    is_array = type(item) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    return copy.copy(item) if is_array or isinstance(item, list | dict | set | bytearray | deque) else item
 
 
 class ItemReader:
@@ -195,7 +206,9 @@ class RunningMap:
             return None
         leaf = self._leaves[task.shard]
         try:
-            body, buffers, _ = portable.dumps_data(leaf.items[_within(leaf, task.start, task.stop)])
+            body, buffers, _ = portable.dumps_data(
+                leaf.items[_within(leaf, task.start, task.stop)], copier=ItemPickler
+            )
         except Exception as error:
             raise _unpicklable(error) from error
         items = Parcel(body, buffers)

@@ -11,6 +11,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from mrtree import deps
@@ -66,24 +67,34 @@ def version_of(
     code: object, initializer: bytes, names: Iterable[str], options: Options
 ) -> tuple[bytes, list[str]]:
     """Return the hash of all that a map's results depend on but the items, and its local modules' paths."""
+    sources = _local_sources(names)
+    files = [deps.FileDependency(path, path).digest() for path in options.depends]
+    version = deps.cache_key(portable.versions([code]), initializer, _texts(sources), files)
+    return version, [path for path, _ in sources.values()]
+
+
+def _local_sources(names: Iterable[str]) -> ModuleSources:
     sources: ModuleSources = {}
     modules.gather(sources, names)
-    files = [deps.FileDependency(path, path).digest() for path in options.depends]
-    texts = sorted((name, text) for name, (_, text) in sources.items())
-    version = deps.cache_key(portable.versions([code]), initializer, texts, files)
-    return version, [path for path, _ in sources.values()]
+    return sources
+
+
+def _texts(sources: ModuleSources) -> list[tuple[str, bytes]]:
+    return sorted((name, text) for name, (_, text) in sources.items())
 
 
 class SavedCalls:
     """Looks up and stores the results of one version of a function."""
 
     def __init__(self, store: OpenStore, version: bytes) -> None:
-        self._database, self._generation, self._version = store.database, store.generation, version
+        self._database, self._generation = store
+        # An item may bring code of its own, such as its class's methods.
+        self._version = cache(lambda names: deps.cache_key(version, _texts(_local_sources(names))))
 
     def keys(self, items: Sequence[Any]) -> list[bytes]:
         return [
-            addresses.entry(self._generation, deps.cache_key(self._version, digest))
-            for digest in portable.versions(items)
+            addresses.entry(self._generation, deps.cache_key(self._version(names), digest))
+            for digest, names in portable.versions_and_modules(items)
         ]
 
     def look_up(self, keys: Sequence[bytes]) -> dict[int, Any]:

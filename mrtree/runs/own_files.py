@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from mrtree import formats
@@ -29,13 +30,14 @@ class OwnFiles:
         self._job, self._database, self._before = job, database, before
         self._files = job.loaded.plan.stages[0].map_output
         self._check: MapOutputCheck | None = None
-        if (
-            job.manifest
-            and job.output
-            and before
-            and formats.mode(job.loaded.plan.stages[0].each).reads_files
-        ):
+        first = job.loaded.plan.stages[0]
+        if job.manifest and job.output and before and formats.mode(first.each).reads_files:
             refuse_listed(database, before, job.output)
+        if first.value_files and job.output and os.path.isfile(job.output):
+            values = records.read_manifest(database, job.manifest) if job.manifest else job.arguments
+            for name in set(chain.from_iterable(map(first.value_files, values))):
+                if os.path.isfile(name) and os.path.samefile(name, job.output):
+                    _refuse_unless_written(database, before, os.path.abspath(job.output))
 
     def refuse_to_replace(self, outputs_found: Iterable[str]) -> None:
         """Raise if an output that the listing met among the inputs is not the job's own."""
@@ -62,6 +64,7 @@ class OwnFiles:
             self._database,
             lambda key: self._database.get(addresses.entry(generation, key)),
             (before.started, before.updated) if before and was_stopped else None,
+            self._job.loaded.plan.stages[0].value_files,
         )
         return self._check.own_outputs
 

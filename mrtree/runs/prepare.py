@@ -20,6 +20,7 @@ from mrtree.runs import delivery
 from mrtree.sources.listing import InputListing
 from mrtree.sources.source import Page
 from mrtree.store.jobs import state_folder
+from mrtree.text import printable
 
 
 @frozen
@@ -102,8 +103,17 @@ def prepare_objects(
     return Prepared(loaded, options, os.fspath(folder), objects=objects, temporary=temporary)
 
 
+def refuse_as_output(path: str, output: str | None) -> None:
+    """Raise if the output would replace this file, which lists the job's inputs."""
+    if output and os.path.isfile(path) and os.path.isfile(output) and os.path.samefile(path, output):
+        raise UsageError(
+            f"{printable(path)} lists the inputs, and the output would replace it. Write to another file"
+        )
+
+
 def listing_of(loaded: LoadedJob, arguments: Sequence[str], options: Options) -> InputListing:
     state, output = os.fspath(state_folder(options.state_dir)), output_of(loaded, options)
+    refuse_as_output(options.manifest or "", output)
     spool = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"mrtree-manifest-{os.urandom(8).hex()}")
     try:
         listing = InputListing(

@@ -10,9 +10,10 @@ sweeps        the combinations of `:::`                  process       a child p
 from __future__ import annotations
 
 import pickle
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from mrtree import formats, reducers
 from mrtree.errors import UsageError
@@ -67,7 +68,7 @@ def _plan(settings: Mapping[str, str], options: Options, commands: _Commands) ->
         from mrtree.output.map_output import MapOutput
 
         files = MapOutput(pattern, mode.reads_files, sweeps.pattern_placeholders(sources))
-    mapper = Mapper(command, files, suffix, sources)
+    mapper = Mapper(command, files, suffix, sources, reads_lines="merge" not in settings)
     stage = Stage(
         "map",
         mode.name,
@@ -76,7 +77,8 @@ def _plan(settings: Mapping[str, str], options: Options, commands: _Commands) ->
         reduce_version="",
         dependencies=commands.dependencies("map"),
         numbered=bool(command and command.parsed.numbered) or "{#}" in (pattern or ""),
-        value_stamp=sweeps.file_stamps if sources else None,
+        value_stamp=partial(sweeps.file_stamps, lru_cache(4096)(shutil.which)) if sources else None,
+        value_files=sweeps.words_of if sources else None,
         map_output=files,
     )
     plan = Plan(

@@ -41,6 +41,9 @@ _OWN_SCOPE = (
     *("subshell", "command_substitution", "process_substitution", "function_definition", "do_group"),
     *("if_statement", "elif_clause", "else_clause", "case_item", "while_statement"),
 )
+# How a script names its own folder: $(dirname "$0"), ${0%/*}, and the same of BASH_SOURCE
+_ITSELF = r"(?:0|BASH_SOURCE(?:\[0\])?)"
+_OWN_FOLDER = re.compile(rf'\$\(dirname (?:-- )?"?\$\{{?{_ITSELF}\}}?"?\)|\$\{{{_ITSELF}%/\*\}}')
 _LARGEST_FOLLOWED = 1 << 17  # bytes of a script whose text is read for more names
 
 
@@ -212,7 +215,11 @@ class Names:
         ):  # its script is its first argument that is no option
             for first in [it for it in arguments if not it.startswith("-")][:1]:
                 is_shell = name in (".", "source") or bool(SHELL.fullmatch(os.path.basename(name)))
-                self._add_file(os.path.join(self._folder, first), assigned, is_shell=is_shell)
+                self._add_file(path := os.path.join(self._folder, first), assigned, is_shell=is_shell)
+                if "-m" in arguments[: arguments.index(first)]:  # a Python module, or a package's main
+                    path = os.path.join(self._folder, first.replace(".", "/"))
+                    self._add_file(f"{path}.py", assigned)
+                    self._add_file(f"{path}/__main__.py", assigned)
         for at, word in enumerate(arguments):
             if word in ("-exec", "-execdir"):
                 self._add_command(arguments[at + 1 :], assigned)
@@ -241,7 +248,7 @@ class Names:
                 return
             if is_shell or path.endswith((".sh", ".bash")) or re.match(r"#![^\n]*\b(ba|da|z|k)?sh\b", text):
                 named_path = "PATH" in self.variables
-                self._follow(text, assigned)
+                self._follow(_OWN_FOLDER.sub(lambda _: os.path.dirname(path) or ".", text), assigned)
                 if not named_path:  # launchers all extend it; what it finds is a dependency already
                     self.variables.discard("PATH")
             else:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mrtree.errors import CallError
+from mrtree.formats.batches import ZEROS
 from mrtree.shell import placeholders, streaming, sweeps
 from mrtree.shell.command import Command, held, read_file, written_by
 from mrtree.shell.placeholders import VARIABLES
@@ -26,10 +27,13 @@ class Mapper:
     """Runs the --map command on one item. With no command, an item's result is its own content.
 
     `suffix` is that of a temporary `{out}` file. `sources` is the number of a sweep's sources, or 0.
+    `reads_lines` says that such content is split into lines, and so cannot start with zero bytes.
     """
 
-    def __init__(self, command: Command | None, files: MapOutput | None, suffix: str, sources: int) -> None:
-        self.command, self.files, self._sources = command, files, sources
+    def __init__(
+        self, command: Command | None, files: MapOutput | None, suffix: str, sources: int, reads_lines: bool
+    ) -> None:
+        self.command, self.files, self._sources, self._reads_lines = command, files, sources, reads_lines
         used = command.placeholders if command else frozenset()
         self._writes_out = "{out}" in used
         self._suffix = suffix if self._writes_out and not files else ""
@@ -51,7 +55,7 @@ class Mapper:
     def output(self, item: Any, read_back: bool = True) -> Iterator[bytes]:
         """Run the command, and yield its result: its stdout, or the file that it wrote."""
         if not self.command:
-            yield from _content(item)
+            yield from _without_zeros(_content(item)) if self._reads_lines else _content(item)
         elif self.files:
             from mrtree.worker.encode import input_file
 
@@ -100,6 +104,16 @@ def _file_part(file: File, part: str) -> str:
 def as_operand(path: str) -> str:
     """Return a spelling of `path` that no command takes for an option."""
     return f"./{path}" if path.startswith("-") else path
+
+
+def _without_zeros(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Leave out and count the zero bytes that logrotate's copytruncate can leave at the start of a log."""
+    for block in (rest := iter(blocks)):
+        if zeros := len(block) - len(block := block.lstrip(b"\0")):
+            context.tally(ZEROS, zeros)
+        if block:
+            yield block
+            yield from rest
 
 
 def _content(item: File | Chunk | str) -> Iterable[bytes]:

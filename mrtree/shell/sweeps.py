@@ -30,6 +30,7 @@ class Sweep(NamedTuple):
 
     combinations: list[str]
     sources: int
+    lists: list[str]  # the files after `::::`
 
 
 def expand(arguments: Sequence[str], allow_empty: bool = False) -> Sweep:
@@ -39,12 +40,14 @@ def expand(arguments: Sequence[str], allow_empty: bool = False) -> Sweep:
             printable(f"{arguments[0]} stands before the first :::. Put every input after a :::")
         )
     groups: list[list[list[str]]] = []  # the sources of one group are linked: they advance together
+    lists: list[str] = []
     starts = [at for at, word in enumerate(arguments) if word in SEPARATORS]
     for start, stop in zip(starts, [*starts[1:], len(arguments)], strict=True):
         separator, words = arguments[start], list(arguments[start + 1 : stop])
         if separator.endswith("+") and not groups:
             raise UsageError(f"{separator} pairs its values with the source before it, and there is none")
         sources = list(map(_lines, words)) if separator.startswith("::::") else [words]
+        lists += words if separator.startswith("::::") else ()
         if not (sources and (allow_empty or all(sources))):
             what = f"{separator} {words[sources.index([])]}" if words else separator
             raise UsageError(printable(f"{what} gives no values, so there is nothing to run"))
@@ -56,7 +59,7 @@ def expand(arguments: Sequence[str], allow_empty: bool = False) -> Sweep:
     rows = [list(map(shlex.join, zip(*group, strict=False))) for group in groups]
     if (total := math.prod(map(len, rows))) > _MOST_COMBINATIONS:
         raise UsageError(f"this sweep has {total:,} combinations; the limit is {_MOST_COMBINATIONS:,}")
-    return Sweep(list(_distinct(map(" ".join, product(*rows)))), len(list(chain(*groups))))
+    return Sweep(list(_distinct(map(" ".join, product(*rows)))), len(list(chain(*groups))), lists)
 
 
 def _distinct(combinations: Iterable[str]) -> Iterator[str]:
@@ -96,10 +99,12 @@ def pattern_placeholders(sources: int) -> dict[str, Callable[[str], str]]:
     return {it: partial(value, it) for it in [*NAME_PARTS, *positional(sources)] if sources}
 
 
-def file_stamps(combination: str) -> bytes:
-    """Return the stamps of the words that name a file, so that a change to one makes its calls stale."""
+def file_stamps(find_program: Callable[[str], str | None], combination: str) -> bytes:
+    """Return the stamps of the words that name a file or a program. A change to one makes the call stale."""
     stamps = []
     for at, word in enumerate(words_of(combination)):
+        if word[:1].isalpha() and not os.path.exists(word):
+            word = find_program(word) or ""
         try:
             it = os.stat(word)
         except (OSError, ValueError):

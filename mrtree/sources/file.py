@@ -13,6 +13,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from itertools import repeat
 from typing import IO, TYPE_CHECKING, Any, Literal, overload
 
@@ -36,6 +37,9 @@ _ITSELF = NAME | STAMP  # the call may have seen anything about this very file
 # One match sends all that is not plain text to the slower path.
 _unusual = re.compile(b"|".join((MAGIC, ARCHIVE, UNSUPPORTED, rb"\0")), re.DOTALL).match
 _PICKLED_FIELDS = ("_bytes", "_encoding", "_location", "_name", "_stamp", "_text", "_verified")
+
+# Where the relative names of inputs start, even after a call has changed folder.
+job_folder: ContextVar[str] = ContextVar("mrtree folder")
 
 
 class File:
@@ -152,7 +156,8 @@ class File:
         if self._source_input:
             return self._source_input
         if self._stamp:
-            self._source_input = Input(self._name, self._location, self._stamp)
+            folder = job_folder.get("") if stamps.is_local(self._stamp) else ""
+            self._source_input = Input(self._name, os.path.join(folder, self._location), self._stamp)
             return self._source_input
         if is_url(self._location):
             return current(self._location)

@@ -124,6 +124,8 @@ class InputListing:
         message = f"no inputs in {text.shorten(text.printable(arguments), 200)}"
         if self._options.include or self._options.exclude:
             message += " that pass --include and --exclude"
+        if self.outputs_found:
+            return f"{message} but the output itself. Write to another file"
         if self.hidden:
             message += f" ({self.hidden:,} hidden, which --hidden takes)"
         return message + "; pass --allow-empty if that is expected"

@@ -16,8 +16,11 @@ from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
+import cloudpickle
+
 from mrtree.blocks import portable
 from mrtree.errors import MrtreeError
+from mrtree.worker import module_globals
 from mrtree.worker.errors import blame
 from mrtree.worker.guard import Guard
 from mrtree.worker.wire import Start
@@ -39,9 +42,11 @@ class _Initialized(NamedTuple):
 
     copies: _Copies
     classes: Mapping[portable.ClassName, type]
+    module_globals: module_globals.Globals  # as the caller last sent them
 
 
 _initialized: ContextVar[_Initialized] = ContextVar("mrtree initializer")
+_namespaces: ContextVar[dict[int, dict[str, Any]]] = ContextVar("mrtree globals")  # of the current function
 
 
 class _RecordingPickler(portable.PortablePickler):
@@ -51,10 +56,14 @@ class _RecordingPickler(portable.PortablePickler):
         super().__init__(file)
         self.copies = _Copies({}, {})
         self.globals: dict[_Global, Any] = {}
+        self.code: list[Any] = []  # every function and class, copied or not
+        self.module_globals: module_globals.Globals = {}
 
     def reducer_override(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
-        if isinstance(obj, FunctionType) and reduced is not NotImplemented and len(reduced) == 6:
+        if callable(obj):
+            self.code.append(obj)
+        if _copies_a_function(obj, reduced):
             _, (_, namespace, *_), (_, slots), *_ = reduced
             self.copies.namespaces[module := id(obj.__globals__)] = namespace
             self.copies.functions[id(obj)] = obj
@@ -62,12 +71,54 @@ class _RecordingPickler(portable.PortablePickler):
         return reduced
 
 
+def _copies_a_function(obj: Any, reduced: Any) -> bool:
+    return isinstance(obj, FunctionType) and reduced is not NotImplemented and len(reduced) == 6
+
+
+class ItemPickler(portable.PortablePickler):
+    """Pickles a map's items, so that their functions and methods share the globals of the map's function."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if not _copies_a_function(obj, reduced):
+            return reduced
+        make, (code, namespace, *more), state, _, _, set_state = reduced
+        arguments = make, code, id(obj.__globals__), namespace, *more
+        return _function_of_item, arguments, state, None, None, partial(_add_new_globals, set_state)
+
+
+def _function_of_item(
+    make: Callable[..., Any], code: Any, module: int, own: dict[str, Any], *more: Any
+) -> Any:
+    if (namespaces := _namespaces.get(None)) is None:  # this is the caller
+        return make(code, own, *more)
+    if module not in namespaces:
+        namespaces[module] = own | _initialized.get().copies.namespaces.get(module, {})
+    return make(code, namespaces[module], *more)
+
+
+def _add_new_globals(set_state: Callable[[Any, Any], None], function: FunctionType, state: Any) -> None:
+    attributes, slots = state
+    new = {name: value for name, value in slots["__globals__"].items() if name not in function.__globals__}
+    set_state(function, (attributes, slots | {"__globals__": new}))
+
+
 def _dump(value: Any) -> tuple[bytes, _RecordingPickler]:
     pickler = _RecordingPickler(file := io.BytesIO())
     with portable.copying_unfinished_modules():
         pickler.dump(value)
         pickler.dump(pickler.copies)
-    return file.getvalue(), pickler
+        copied = cloudpickle.list_registry_pickle_by_value()
+        pickler.module_globals = module_globals.used_by(pickler.code, copied)
+    return file.getvalue() + pickle.dumps(pickler.module_globals), pickler
+
+
+def _undump(data: bytes, last: module_globals.Globals) -> tuple[Any, _Copies]:
+    """Load what `_dump` made, in a worker."""
+    unpickler = pickle.Unpickler(file := io.BytesIO(data))
+    value, copies = unpickler.load(), unpickler.load()
+    module_globals.apply(pickle.load(file), last)
+    return value, copies
 
 
 class Initializer:
@@ -79,14 +130,16 @@ class Initializer:
         self._call = function and partial(function, *arguments)
         payload, pickler = _dump(None if runs_here else self._call)
         self.payload = payload if function and not runs_here else b""
-        self.modules = tuple(pickler.modules)
+        self.modules, self._module_globals = tuple(pickler.modules), pickler.module_globals
         self._functions = pickler.copies.functions  # kept, so that their ids stay theirs
         self._globals, self._classes = _hashes(pickler.globals), _hashes(pickler.classes)
 
-    def version(self) -> bytes:
-        """Return a hash of the initializer as the workers got it, or b"" if there is none."""
+    def version(self, value: Any) -> bytes:
+        """Return a hash of the initializer, and of the module globals that it and `value` use, or b""."""
         call = pickle.loads(self.payload) if self.payload else self._call
-        return portable.versions([call])[0] if call else b""
+        used = self._module_globals | _dump(value)[1].module_globals
+        state = [(name, pickle.loads(data)) for name, data in sorted(used.items())]
+        return b"".join(portable.versions(filter(None, [call, state])))
 
     def dumps(self, value: Any) -> tuple[bytes, tuple[str, ...]]:
         """Pickle `value` for this pool's workers, like `portable.dumps`."""
@@ -114,11 +167,11 @@ class _Loads(NamedTuple):
 
 
 def _load(body: bytes, kept: list[_Global], changed: list[portable.ClassName]) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(body))
     if not (before := _initialized.get(None)):  # this is the caller
-        return unpickler.load()
+        return pickle.loads(body)
     portable.use_classes({name: cls for name, cls in before.classes.items() if name not in changed})
-    value, copies = unpickler.load(), unpickler.load()
+    value, copies = _undump(body, before.module_globals)
+    _namespaces.set(copies.namespaces)
     for module, namespace in copies.namespaces.items():
         for name, initial in before.copies.namespaces.get(module, {}).items():
             if name not in namespace or ((module, name) in kept and not _is_copy(namespace[name], copies)):
@@ -151,11 +204,11 @@ def run(start: Start, guard: Guard) -> None:
     portable.use_classes(classes)
     vars(sys.modules["__main__"])["__getattr__"] = _script_class
     copies = _Copies({}, {})
+    last: module_globals.Globals = {}
     if start.initializer:
         guard.keeps_folder = lambda: True
         try:
-            unpickler = pickle.Unpickler(io.BytesIO(start.initializer))
-            call, copies = unpickler.load(), unpickler.load()
+            call, copies = _undump(start.initializer, last)
             call()
         except BaseException as error:
             cause = blame(error)
@@ -163,4 +216,4 @@ def run(start: Start, guard: Guard) -> None:
         finally:
             guard.keeps_folder = lambda: False
             guard.restore()
-    _initialized.set(_Initialized(copies, classes))
+    _initialized.set(_Initialized(copies, classes, last))

@@ -6,6 +6,7 @@ Every engine runs its tasks through this, in a child process or in its own.
 from __future__ import annotations
 
 import inspect
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from functools import cached_property
@@ -16,6 +17,7 @@ from mrtree.deps.modules import Importer
 from mrtree.errors import MrtreeError
 from mrtree.plan.stage import Plan, Stage, is_async
 from mrtree.plan.tasks import Map
+from mrtree.sources.file import job_folder
 from mrtree.sources.items import Items
 from mrtree.worker import context, shared_data
 from mrtree.worker.context import CallContext, RunContext
@@ -34,6 +36,7 @@ class WorkerState(RunContext):
 
     def __init__(self, plan: Plan, config: WorkerConfig, link: Link, slot: int, scratch: str) -> None:
         super().__init__(plan, config, link, slot, scratch)
+        job_folder.set(os.getcwd())
         self._functions: dict[int, Callable[[Any], Any]] = {}
         self._preparing = threading.Lock()
         self._last_items: tuple[object, Items] | None = None

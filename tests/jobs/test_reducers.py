@@ -132,3 +132,9 @@ def test_a_key_with_more_values_than_a_block_holds():
     )
     values = mrtree.run(job, "a b c".split(), leaf_size=1, fan_in=2, engine="inline")["hot"]  # noqa: SIM905
     assert values == [(value, at) for value in "abc" for at in range(50_000)]
+
+
+def test_agg_takes_the_field_of_a_numpy_row_and_not_its_attribute():
+    rows = np.array([(100,), (100,)], [("size", int)])
+    metrics = reducers.agg(total=("size", reducers.sum))
+    assert mrtree.mapreduce(rows, lambda row: [("k", row)], metrics, engine="inline") == {"k": {"total": 200}}

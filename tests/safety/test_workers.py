@@ -308,3 +308,11 @@ def test_memory_counts_the_pages_of_forked_children_once(mr):
     """
     mr.write("job.py", job)
     assert mr.pairs("run", "job.py", "a", "--memory", "250M") == [("a", 60_000_000)]
+
+
+@pytest.mark.parametrize("how", ["-j1", "--concurrency=2", "--engine=inline"])
+def test_a_call_that_changes_folder_can_still_read_its_file(mr, how):
+    mr.write("in/a", "1"), mr.write("elsewhere/in/a", "2")
+    job = "job = Job(lambda file: os.chdir('elsewhere') or [(file.text, file.open().read())])"
+    mr.write("job.py", f"import os\nfrom mrtree import Job\n{job}")
+    assert mr.pairs("run", "job.py", "in", how) == [("1", "1")]

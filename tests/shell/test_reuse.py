@@ -1,6 +1,7 @@
 """What makes a shell job run again, and its inputs that are not local files."""
 
 import os
+import sys
 import zipfile
 
 import pytest
@@ -76,3 +77,40 @@ def test_objects_are_copied_or_piped_and_are_polled_by_watch(mr):
     finally:
         mr.close()
         server.close()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--map", "head -n {1} {2}", "--map-output", "{2}", ":::", "1", ":::", "data"],
+        ["--map", "wc -l < {}", ":::", "./data", "-o", "data"],
+        ["--map", "echo {}", "::::", "data", "-o", "data"],
+        ["--map", "echo {}", "--each=value", "-m", "data", "-o", "data"],
+    ],
+)
+def test_no_output_replaces_a_file_that_a_sweep_or_a_manifest_reads(mr, arguments):
+    data = mr.write("data", "1\n2\n")
+    assert "replace" in mr("run", *arguments, code=2).stderr and data.read_text() == "1\n2\n"
+
+
+@pytest.mark.parametrize(
+    ("edited", "arguments"),
+    [
+        ("bin/program", ["{1}", ":::", "program"]),
+        ("bin/library.sh", ["bin/wrapper", "bin/wrapper"]),
+        ("module.py", [f"{sys.executable} -B -m module", "bin/wrapper"]),
+    ],
+)
+def test_a_rerun_notices_code_that_is_named_indirectly(mr, edited, arguments):
+    mr.write("bin/wrapper", '#!/bin/sh\n. "$(dirname "$0")/library.sh"').chmod(0o755)
+    env = {"PATH": f"{mr.folder}/bin:{os.environ['PATH']}"}
+    for word in "1", "22":
+        mr.write(edited, f"print({word})" if edited.endswith(".py") else f"#!/bin/sh\necho {word}").chmod(
+            0o755
+        )
+        assert mr("run", "--map", *arguments, env=env).stdout == f"{word}\n"
+
+
+def test_lines_that_go_straight_to_a_reducer_lose_the_zeros_of_copytruncate(mr):
+    mr.write("log", bytes(5) + b"4\n4\n")
+    assert mr.pairs("run", "--reduce", "count", "log") == [("4", 2)]
