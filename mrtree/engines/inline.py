@@ -85,6 +85,8 @@ class InlineEngine:
         self._link.ended, self._guard.on_failure = True, None
         if state:
             self._context.run(state.close)
+            self._guard.restore()
+            self._guard.folder = None  # or a call that ends late would move the caller
 
     def begin_calls(self, module_paths: Iterable[str]) -> None:
         from mrtree.worker.calls import CallRunner

@@ -39,6 +39,7 @@ class _Columns(NamedTuple):
     stored: list[str] | None  # those to read from the file; None for all
     folders: dict[str, Any]  # those that its folders give, with their values
     names: list[str]  # all of them, in their order in a record
+    range_index: tuple[str, int, int] | None = None  # a named one of pandas: name, start and step
 
 
 def split(request: Request) -> list[Split]:
@@ -55,6 +56,7 @@ def split(request: Request) -> list[Split]:
             # Encoding can shrink a row to a few bits, but calling the mapper on it takes as long as ever.
             rows, size = rows + group.num_rows, size + max(group.total_byte_size, 16 * group.num_rows)
             if size >= request.split_size or number + 1 == metadata.num_row_groups:
+                hasher.update(b"%d" % line if columns.range_index else b"")
                 splits.append(Split(start, number + 1, line, rows, hasher.digest(), layout))
                 start, line, rows, size, hasher = number + 1, line + rows, 0, 0, xxh3_128(schema)
     return splits or [Split(0, 0, 1, 0, hasher.digest(), layout)]
@@ -142,7 +144,7 @@ def _tables(request: Request, split: Split | None) -> Iterator[tuple[int, Any]]:
             row_size = max(group.total_byte_size // group.num_rows, 8 * len(columns.names), 1)
             rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // row_size)
             for table in file.iter_batches(rows, [number], columns.stored, use_threads=False):
-                yield offset, _completed(table, columns)
+                yield offset, _completed(table, columns, offset + (split.line - 1 if split else 0))
                 offset += len(table)
             if offset != end:
                 raise CallError(f"damaged Parquet file: row group {number} lacks some of its rows")
@@ -173,20 +175,37 @@ def _columns(request: Request, file: Any) -> _Columns:
     if folders:
         declared = {it["name"]: it["pandas_type"] for it in (schema.pandas_metadata or {}).get("columns", ())}
         folders = {key: partition_value(text, declared.get(key)) for key, text in folders.items()}
-    check_columns(wanted, [*own, *folders])
+    index = _range_index(schema, file.metadata.num_rows, [*own, *folders])
+    every = [*([index[0]] if index else []), *own, *folders]
+    check_columns(wanted, every)
     if not wanted:
-        return _Columns(None, folders, [*own, *folders])
+        return _Columns(None, folders, every, index)
     stored = [name for name in wanted if name in own] if own == schema.names else None
-    return _Columns(stored, {key: value for key, value in folders.items() if key in wanted}, wanted)
+    return _Columns(stored, {key: value for key, value in folders.items() if key in wanted}, wanted, index)
 
 
-def _completed(table: Any, columns: _Columns) -> Any:
-    """Return an Arrow batch with the columns of its folders added, and all under their final names."""
+def _range_index(schema: Any, rows: int, taken: list[str]) -> tuple[str, int, int] | None:
+    """Return a named index of consecutive numbers, which pandas keeps in the metadata and in no column."""
+    match schema.pandas_metadata:
+        case {
+            "index_columns": [{"name": str(name), "start": int(start), "stop": int(stop), "step": int(step)}]
+        }:
+            if step and len(range(start, stop, step)) == rows and name not in taken:
+                return name, start, step
+    return None
+
+
+def _completed(table: Any, columns: _Columns, first_row: int) -> Any:
+    """Return an Arrow batch with the columns of its folders and index added, all under their final names."""
     if table.schema.names == columns.names:
         return table
     arrays = dict(zip(unique_names(table.schema.names), table.columns, strict=True))
     for key, value in columns.folders.items():
         arrays[key] = pa.repeat(value, len(table))
+    if columns.range_index:
+        name, start, step = columns.range_index
+        start += first_row * step
+        arrays[name] = pa.array(range(start, start + len(table) * step, step), pa.int64())
     return pa.RecordBatch.from_arrays([arrays[name] for name in columns.names], columns.names)
 
 

@@ -115,7 +115,7 @@ def parse_schema(given: Any, name: str) -> WantedFields:
             )
         except referencing.exceptions.Unresolvable:
             raise UsageError(f"{name} refers to {reference}, which is not in its own $defs") from None
-    validator = kind(given, registry=registry, format_checker=jsonschema.FormatChecker(["date"]))
+    validator = kind(given, registry=registry, format_checker=kind.FORMAT_CHECKER)
     types = {field: it if isinstance(it, dict) else {} for field, it in given["properties"].items()}
     if unknown := [field for field in given.get("required", ()) if field not in types]:
         raise UsageError(f"{name} requires {unknown[0]!r}, which is not among its properties")
@@ -311,6 +311,8 @@ def _nullable(kind: Schema) -> Schema:
 
 def _typed(value: Any, kind: Schema) -> Any:
     """Return a JSON value as the Python type of its column."""
+    if len(others := [it for it in kind.get("anyOf", ()) if it != {"type": "null"}]) == 1:
+        return _typed(value, others[0]) if isinstance(others[0], dict) else value
     types = kind.get("type", ())
     if isinstance(value, str) and kind.get("format") == "date":
         return date.fromisoformat(value)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from mrtree import deps, reducers, text
 from mrtree.blocks.keys import in_order
-from mrtree.errors import MrtreeError
+from mrtree.errors import MrtreeError, UsageError
 from mrtree.llm import trace
 from mrtree.llm.hashing import content_hash
 from mrtree.plan.stage import Dependency, LookUp, Policy, Stage
@@ -65,6 +65,8 @@ def one_group(row: Row) -> str:
 
 def stages(first: Step, each: str, steps: Sequence[Step], client: ModelClient) -> tuple[Stage, ...]:
     """Return the engine's stages for a chain of steps. `first` gets what the engine reads by `each`."""
+    if client.options.batch:
+        raise UsageError("--batch is for a Python mapper; a model job cuts its own batches")
     chain = [first, *steps]
     return tuple(
         _stage(step, each if step is first else "group" if step.key else "pair", following, client)

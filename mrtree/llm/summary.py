@@ -240,7 +240,8 @@ class _Summarizer:
     def _add_left_out(self, rows: RowGroup) -> Iterator[Row]:
         """Yield the sections, and then one that lists the documents that failed."""
         yield from rows
-        for text in _left_out_lines(self._failed_inputs()):
+        noun = "document or folder" if self._settings.by == "folder" else "document"
+        for text in _left_out_lines(self._failed_inputs(), noun):
             yield Row(f"---\n\n{text}\n", "left out", "")
 
     def _failed_inputs(self) -> list[tuple[str, str]]:
@@ -272,11 +273,13 @@ def _unread_lines(notes: Sequence[Note]) -> Iterator[str]:
             yield f"{what}, in {count(len(some), 'document')}: {named}{', …' * (len(some) > _MOST_NAMED)}."
 
 
-def _left_out_lines(failures: Sequence[tuple[str, str]]) -> Iterator[str]:
+def _left_out_lines(failures: Sequence[tuple[str, str]], noun: str = "document") -> Iterator[str]:
     """Yield the list of the documents that are not in a report, each with its cause."""
     if not failures:
         return
-    lines = [f"{count(len(failures), 'document')} left out:\n"]
+    lines = [
+        f"{len(failures):,} {noun if len(failures) == 1 else noun.replace(' or', 's or') + 's'} left out:\n"
+    ]
     for name, error in failures[:_MOST_NAMED]:
         cause = citations.code_span(citations.label(shorten(printable(error), 160)))
         lines.append(f"- {citations.code_span(citations.label(name))}: {cause}")

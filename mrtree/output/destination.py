@@ -12,7 +12,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
-from itertools import count, takewhile
 from typing import TYPE_CHECKING, Any
 
 from mrtree.errors import MrtreeError, UsageError
@@ -20,7 +19,7 @@ from mrtree.frozen import frozen
 from mrtree.output import compression, files, parts
 from mrtree.output.encoders import to_utf8
 from mrtree.output.parts import FORMATS, EncodingWorkers, Layout
-from mrtree.output.receipts import Receipt, stamp_of
+from mrtree.output.receipts import Receipt, is_marked, mark, stamp_of
 from mrtree.output.rows import ResultRows
 from mrtree.sources.urls import is_url
 from mrtree.text import printable, printable_lines
@@ -142,8 +141,11 @@ class Destination:
         result: ResultRows,
         workers: EncodingWorkers | None = None,
         keep: Callable[[Sequence[Receipt]], None] = lambda receipts: None,
-    ) -> None:
-        """Write a result. `keep` is given the receipts of the files, before they appear if they are local."""
+    ) -> int:
+        """Write a result, and return how many files that made.
+
+        `keep` is given their receipts, before they appear if they are local.
+        """
         self.check()
         path = self._file
         try:
@@ -157,12 +159,13 @@ class Destination:
                     files.write_stdout(chunks) if path is None else files.write_atomically(path, chunks)
             else:
                 with files.reporting_errors(path):
-                    self._write_files(path, result, workers, keep)
+                    return self._write_files(path, result, workers, keep)
         except (MrtreeError, BrokenPipeError):
             raise
         except Exception as error:  # values bring their own code: their pickling, comparing and iterating
             cause = f"cannot write {path or 'the output'}: {type(error).__name__}: {error}"
             raise MrtreeError(printable(cause)) from error
+        return 0
 
     def _files(self, result: ResultRows, workers: EncodingWorkers | None, scratch: str | None) -> Any:
         if self.shape == "raw":
@@ -176,7 +179,7 @@ class Destination:
         result: ResultRows,
         workers: EncodingWorkers | None,
         keep: Callable[[Sequence[Receipt]], None],
-    ) -> None:
+    ) -> int:
         """Make every file under a temporary name, and only then put them all in place."""
         made: dict[str, str] = {}  # the temporary file of each final one
         with self._staging(path) as folder, closing(self._files(result, workers, folder)) as contents:
@@ -184,6 +187,8 @@ class Destination:
                 final = shard_path(path, number)
                 made[final] = os.path.join(folder, f"file-{number}")
                 files.write_new(made[final], chunks, like=None if is_url(path) else final)
+                if self.is_sharded:  # a job with other parameters, and so another store, may write here next
+                    mark(made[final])
             if is_url(path):
                 from mrtree.output import remote
 
@@ -193,8 +198,7 @@ class Destination:
                 keep([Receipt(final, stamp_of(new) or "", stamp_of(final)) for final, new in made.items()])
                 for final, temporary in made.items():
                     os.replace(temporary, os.path.realpath(final))
-        if self.is_sharded:
-            _remove_later_shards(path, len(made))
+        return len(made)
 
     @contextmanager
     def _staging(self, path: str) -> Iterator[str]:
@@ -218,18 +222,20 @@ class Destination:
         return (_printable_text(line + "\n") for line in lines)
 
 
-def _remove_later_shards(pattern: str, first: int) -> None:
-    """Remove the shards that continue the numbering from `first`, which an earlier, larger result left."""
-    left = list(
-        takewhile(set(existing_shards(pattern)).__contains__, (shard_path(pattern, n) for n in count(first)))
-    )
-    for path in reversed(left):  # so that a kill leaves no gap
-        if is_url(path):
+def remove_later_shards(pattern: str, written: int, is_own: Callable[[str], bool]) -> list[str]:
+    """Remove the shards that an earlier, larger result left. Return any others with such names."""
+    current, others = {shard_path(pattern, number) for number in range(written)}, []
+    for path in reversed([it for it in existing_shards(pattern) if it not in current]):
+        if not (is_own(path) or is_marked(path)):
+            others.append(path)
+        elif is_url(path):
             from mrtree.output import remote
 
             remote.remove(path)
         else:
-            os.unlink(path)
+            with files.reporting_errors(path):
+                os.unlink(path)
+    return others[::-1]
 
 
 def _printable_text(text: str) -> bytes:

@@ -21,7 +21,7 @@ from mrtree.output import receipts
 from mrtree.output.receipts import Receipt, stamp_of
 from mrtree.plan.stage import LookUp
 from mrtree.sources.names import NAME_PARTS, without_suffix
-from mrtree.sources.urls import is_url
+from mrtree.sources.urls import canonical, is_url
 from mrtree.text import printable
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class MapOutput:
                     stamp = remote.upload(temporary, path)
                 except MrtreeError as error:
                     raise CallError(str(error)) from None
-            keep(Receipt(path, stamp, None, self.pattern, name, version.hex()))
+            keep(Receipt(path, stamp, None, self.pattern, name, version.hex(), os.getcwd()))
             return
         os.makedirs(folder or ".", exist_ok=True)
         # The name is the same on every try, so the next one removes what a killed one left.
@@ -118,7 +118,17 @@ class MapOutput:
         try:
             _remove(temporary)
             yield temporary
-            keep(Receipt(path, stamp_of(temporary) or "", stamp_of(path), self.pattern, name, version.hex()))
+            keep(
+                Receipt(
+                    path,
+                    stamp_of(temporary) or "",
+                    stamp_of(path),
+                    self.pattern,
+                    name,
+                    version.hex(),
+                    os.getcwd(),
+                )
+            )
             os.replace(temporary, path)
         finally:
             _remove(temporary)
@@ -187,9 +197,14 @@ class MapOutputCheck:
         receipt = self._receipts.get(self._places[number])
         return _is_stale(self._paths[number], self._stamps[number], receipt, versions, self._format_1)
 
-    def prunable(self) -> list[Receipt]:
+    def prunable(self, passes_filters: Callable[[str], bool] = bool) -> list[Receipt]:
         """Return the receipts of the unchanged files that the job wrote for inputs that are gone."""
         places, names = set(self._places), set(self._names)
+
+        def exists(name: str, folder: str) -> bool:
+            spellings = {name, name if is_url(name) or folder == os.getcwd() else os.path.join(folder, name)}
+            return self._files.of_files and any(self._exists(it, passes_filters(name)) for it in spellings)
+
         return [
             receipt
             for place, receipt in self._receipts.items()
@@ -197,12 +212,12 @@ class MapOutputCheck:
             and place not in places
             and receipt.input not in names
             and receipt.covers(self._stamp(receipt.path))
-            and not (self._files.of_files and self._exists(receipt.input))
+            and not exists(receipt.input, receipt.folder)
         ]
 
-    def prune(self, database: Database) -> int:
+    def prune(self, database: Database, passes_filters: Callable[[str], bool] = bool) -> int:
         """Remove the files of `prunable`, and return how many there were."""
-        gone = self.prunable()
+        gone = self.prunable(passes_filters)
         for receipt in gone:
             if is_url(receipt.path):
                 from mrtree.output import remote
@@ -241,32 +256,37 @@ class MapOutputCheck:
 
             remote.check(self._paths[0])
         if check := self._files.check_path:
+            from mrtree.sources.archive import has_archive_suffix
+
             for path in {tuple(path.rsplit(".", 2)[1:]): path for path in self._paths}.values():
-                check(path)  # once for each suffix
+                if not has_archive_suffix(path):  # a damaged archive is listed in place of its members
+                    check(path)  # once for each suffix
 
     def _place(self, path: str) -> str:
         """Return one spelling for all the paths of a folder's entry. A link at the end is not followed."""
-        if is_url(path):
+        if is_url(path := canonical(path)):
             return path
         folder, base = os.path.split(path)
         return os.path.join(self._real_folder(folder), base)
 
     def _stamp(self, path: str) -> str | None:
-        return self._listing(path.rpartition("/")[0]).get(path) if is_url(path) else stamp_of(path)
+        return (
+            self._listing(path.rpartition("/")[0]).get(path) if is_url(path) else stamp_of(self._place(path))
+        )
 
-    def _exists(self, name: str) -> bool:
+    def _exists(self, name: str, passes_filters: bool) -> bool:
         """Whether an input that this run did not list is still there, as when a filter left it out."""
         if is_url(name):
-            return self._stamp(name) is not None
+            return not passes_filters or self._stamp(name) is not None  # it may be an archive's member
         try:
             os.lstat(name)
         except FileNotFoundError:
             return False
-        except NotADirectoryError:  # a member of an archive, which is gone if the archive was listed
+        except NotADirectoryError:  # a member of an archive, which is gone if it would have been listed
             archive = name
             while archive and not os.path.isfile(archive):
                 archive = os.path.dirname(archive)
-            return not any(listed.startswith(archive + "/") for listed in self._names)
+            return not (passes_filters and any(listed.startswith(archive + "/") for listed in self._names))
         except OSError:
             pass
         return True
@@ -296,7 +316,7 @@ class MapOutputCheck:
     def _refuse_to_replace(self, inputs: Iterable[str]) -> None:
         """Compare by device and inode, which sees through every link and spelling."""
         foreign = {
-            _identity(path): path
+            _identity(self._place(path)): path
             for path, stamp in zip(self._paths, self._stamps, strict=True)
             if stamp is not None and not self._is_own(path, stamp)
         }
@@ -313,7 +333,7 @@ class MapOutputCheck:
 
 def _identity(name: str) -> object:
     """Return what all the names of one file share. That of an archive's member is the archive's."""
-    if is_url(name):
+    if is_url(name := canonical(name)):
         return name
     try:
         found = os.stat(name)

@@ -7,6 +7,7 @@ in a pass of their own. A column that no one Arrow type holds exactly is written
 from __future__ import annotations
 
 import io
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
@@ -79,6 +80,8 @@ class ColumnType:
         self.size += sum(map(len, cells)) if kind in (str, bytes) else 8 * len(cells)
         if kind is int:
             self._widen(min(cells), max(cells))
+        elif kind is float and self._rich and all(map(math.isnan, cells)):
+            name = "nan"  # which pandas has for a missing value of any type
         elif kind is Decimal:
             if all(it.is_finite() and it.adjusted() < _DECIMAL_DIGITS for it in cells):
                 self._widen(int(min(cells)), int(max(cells)))
@@ -129,9 +132,15 @@ class ColumnType:
         for child in self._children.values() if len(self._children) <= _MOST_FIELDS else ():
             yield from child.walk()
 
+    @property
+    def _nan_is_null(self) -> bool:
+        return "nan" in self._kinds and not self._kinds <= {"nan", "int", "float", "float32"}
+
     def arrow_type(self, if_empty: Any) -> Any:
         """Return the type, or None if there is none. `if_empty` is that of a column of nulls."""
-        kinds, least, greatest = self._kinds, self._least, self._greatest
+        kinds, least, greatest = self._kinds - {"nan"}, self._least, self._greatest
+        if "nan" in self._kinds and not self._nan_is_null:
+            kinds.add("float")
         if not kinds:
             return if_empty
         if kinds == {"list"}:
@@ -155,12 +164,13 @@ class ColumnType:
         return _TYPES.get(frozenset(kinds))
 
     def array(self, cells: list[Any], arrow_type: Any) -> Any:
+        nan_is_null = any(it._nan_is_null for it in self.walk())
         if not any(it._needs_converting for it in self.walk()):
             try:
-                return pa.array(cells, arrow_type)
+                return pa.array(cells, arrow_type, from_pandas=nan_is_null)
             except UnicodeEncodeError:  # half an emoji
                 pass
-        return pa.array(list(map(self._converted, cells)), arrow_type)
+        return pa.array(list(map(self._converted, cells)), arrow_type, from_pandas=nan_is_null)
 
     def _converted(self, value: Any) -> Any:
         value = self._native(value)
@@ -241,7 +251,7 @@ class Parquet:
     """Converts rows to Arrow tables, and those to a Parquet file."""
 
     def __init__(self, survey: TypeSurvey, result: ResultRows) -> None:
-        records = result.shape == "records"
+        self._records = records = result.shape == "records"
         self._columns = columns = survey.columns.columns(result)
         self._found = list(map(survey.type_of, [*range(len(columns.key_names)), *columns.field_names]))
         # Readers join a column of Arrow's null type with one of any type in another file.
@@ -255,7 +265,7 @@ class Parquet:
 
     def table(self, keys: list[Any], values: list[Any]) -> Any:
         arrays = [
-            _json_texts(cells) if arrow_type is None else found.array(cells, arrow_type)
+            _texts(cells, self._records) if arrow_type is None else found.array(cells, arrow_type)
             for found, arrow_type, cells in zip(
                 self._found, self._types, self._columns.cells(keys, values), strict=True
             )
@@ -300,8 +310,13 @@ class Parquet:
             yield pa.concat_tables(waiting).combine_chunks()
 
 
-def _json_texts(cells: Sequence[Any]) -> Any:
-    return pa.array([None if it is None else to_json(it).decode() for it in cells], pa.string())
+def _texts(cells: Sequence[Any], of_records: bool) -> Any:
+    """Return cells that have no one type as JSON. In a record, a string stays as it is, as in a CSV file."""
+
+    def text(cell: Any) -> str:
+        return escape_surrogates(cell) if of_records and type(cell) is str else to_json(cell).decode()
+
+    return pa.array([None if it is None else text(it) for it in cells], pa.string())
 
 
 class _Sink(io.RawIOBase):

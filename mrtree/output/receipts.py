@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from mrtree.deps import cache_key
-from mrtree.sources.urls import is_url
+from mrtree.sources.urls import is_url, resolved
 
 if TYPE_CHECKING:
     from mrtree.store.database import Database
 
 PREFIX = b"W"
+_MARK = "user.mrtree.stamp"  # an extended attribute
 
 
 class Receipt(NamedTuple):
-    """One file that the job wrote. The last three fields are for `--map-output`."""
+    """One file that the job wrote. The last four fields are for `--map-output`."""
 
     path: str
     stamp: str
@@ -30,6 +33,7 @@ class Receipt(NamedTuple):
     pattern: str | None = None
     input: str | None = None
     version: str = ""  # of the input and the code that made it
+    folder: str = ""  # the working folder, where a relative `input` starts
 
     @property
     def address(self) -> bytes:
@@ -68,11 +72,26 @@ def stamp_of(path: str) -> str | None:
     return f"{found.st_size} {found.st_mtime_ns}"
 
 
-def wrote(database: Database, path: str) -> bool:
-    """Whether the file at `path`, however that is spelled, is one that this job wrote and nobody changed."""
-    target, stamp = _resolved(path), stamp_of(path)
-    return any(it.covers(stamp) and _resolved(it.path) == target for it in all_receipts(database))
+def mark(path: str) -> None:
+    """Note on a local file itself that mrtree wrote it, for any job to see, if that can be done."""
+    with suppress(OSError, AttributeError):  # only Linux has this function
+        os.setxattr(path, _MARK, (stamp_of(path) or "").encode())
 
 
-def _resolved(path: str) -> str:
-    return path if is_url(path) else os.path.realpath(path)
+def is_marked(path: str) -> bool:
+    """Return whether a file is as it was when it was given to `mark`."""
+    try:
+        return os.getxattr(path, _MARK).decode() == stamp_of(path)
+    except (OSError, AttributeError):
+        return False
+
+
+def written_by(database: Database) -> Callable[[str], bool]:
+    """Return a test for the files that this job wrote and nobody changed, however they are spelled."""
+    known = all_receipts(database)
+
+    def is_own(path: str) -> bool:
+        stamp = stamp_of(path)
+        return any(it.covers(stamp) and resolved(it.path) == resolved(path) for it in known)
+
+    return is_own

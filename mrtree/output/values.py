@@ -192,7 +192,9 @@ def _form(value: Any, depth: int) -> Any:
         case date() | time():
             return value.isoformat()
         case timedelta():
-            seconds = Decimal(abs(value) // timedelta(microseconds=1)).scaleb(-6).normalize()
+            span = abs(value)
+            nanoseconds = 1000 * (span // timedelta(microseconds=1)) + getattr(span, "nanoseconds", 0)
+            seconds = Decimal(nanoseconds).scaleb(-9).normalize()
             return f"{'-' if value.days < 0 else ''}PT{seconds:f}S"
         case numbers.Complex():
             return _form(str(value), depth)

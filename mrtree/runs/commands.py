@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -155,7 +156,10 @@ def write_result(id: str, options: Options) -> None:
         with prepare.muted():
             next(job.columns(run), None)  # which imports it, if so
         failures = job.iter_failures() if record.state == "incomplete" else ()
-        delivery.deliver(to, record, failures, run, job.blocks)
+        if warning := delivery.deliver(
+            to, record, failures, run, job.blocks, database=job.database, is_read_only=True
+        ):
+            print(warning, file=sys.stderr)
         if record.state == "incomplete":
             raise incomplete()
 

@@ -67,7 +67,6 @@ class Coordinator:
         self._counters: Counter[str] = Counter()
         self._next_tick = time.monotonic() + _TICK
         self._has_stored_calls = False  # in this stage of this run
-        self._unreported_calls: set[bytes] = set()
         self._urgent = False  # whether something that was paid for is not yet committed
         self._stage: StageRun | None = None
         self._scan: Scan | None = None
@@ -83,7 +82,6 @@ class Coordinator:
     def run_stage(self, stage: StageRun, scan: Scan | None, listed: Callable[[], None]) -> None:
         """Run a stage to its end. If its leaves come from `scan`, call `listed` when the listing ends."""
         self._stage, self._scan, self._shared, self._has_stored_calls = stage, scan, None, False
-        self._unreported_calls.clear()
         scheduler, is_listed = stage.scheduler, scan is None
         while True:
             if scan := self._scan:
@@ -268,13 +266,12 @@ class Coordinator:
 
     def _store(self, put: messages.Put) -> None:
         (self._database.put_located if put.located else self._database.put)(put.address, put.data, put.needs)
-        if put.is_call:
+        if is_call := put.call_of is not None:
             self._has_stored_calls = True
-            self._unreported_calls.add(put.address)
-            self._recorder.unreported_calls = len(self._unreported_calls)
-        if put.address.startswith(addresses.ENTRY) or put.is_call:
+            self._recorder.call_stored(put.call_of or 0, put.address)
+        if put.address.startswith(addresses.ENTRY) or is_call:
             stage = self._stage and self._stage.stage
-            self._urgent |= not put.is_call or bool(stage and (stage.costly or stage.waits))
+            self._urgent |= not is_call or bool(stage and (stage.costly or stage.waits))
 
     def _answer(self, worker: int, ticket: int, question: Any, now: float) -> None:
         match question:
@@ -298,8 +295,7 @@ class Coordinator:
         shard = scheduler.shards[task.shard]
         match message:
             case messages.Mapped(_, checkpoint):
-                self._unreported_calls.difference_update(checkpoint.needs)
-                self._recorder.unreported_calls = len(self._unreported_calls)
+                self._recorder.calls_reported(shard, checkpoint.needs)
                 scheduler.mapped(task.id, self._stage.results.save_checkpoint(checkpoint))
             case messages.CallFailed(_, failure):
                 scheduler.failed(task.id, failure, now)

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from mrtree.errors import UsageError
 from mrtree.output import Destination, ResultRows, write_atomically
-from mrtree.output.destination import SHARD, existing_shards, printable_bytes, raw_bytes
+from mrtree.output.destination import SHARD, existing_shards, printable_bytes, raw_bytes, remove_later_shards
 from mrtree.output.files import is_stream, write_stdout
 from mrtree.output.parts import EncodingWorkers, Layout, encode_whole
-from mrtree.output.receipts import Receipt, stamp_of
+from mrtree.output.receipts import Receipt, stamp_of, written_by
 from mrtree.runs.summary import missing_file
 from mrtree.sources.urls import is_url
-from mrtree.text import printable
+from mrtree.text import count, printable
 
 if TYPE_CHECKING:
     from mrtree.blocks.codec import Blocks, Run
@@ -53,15 +53,19 @@ def deliver(
     run: Run | None,
     blocks: Blocks,
     *,
-    database: Database | None = None,
+    database: Database,
     parallel_map: ParallelMap | None = None,
     workers: int = 1,
     shares_files: bool = True,
-) -> None:
-    """Write a result and, beside it, the list of what it lacks. `database` gets the files' receipts."""
+    is_read_only: bool = False,
+) -> str | None:
+    """Write a result and, beside it, the list of what it lacks. Return a warning, if there is one.
+
+    `database` has the receipts of the job's files, and gets the new ones unless it `is_read_only`.
+    """
 
     def keep(receipts: Sequence[Receipt]) -> None:
-        if database:
+        if not is_read_only:
             for receipt in receipts:
                 database.put(receipt.address, receipt.dump())
             database.commit()
@@ -78,10 +82,18 @@ def deliver(
     if note and missing:
         _write_note(note, _note(record, missing))
         keep([Receipt(note, stamp_of(note) or "")])
+    written = 0
     with suppress(BrokenPipeError):  # `| head` has seen all that it wants
-        to.write(result, helpers, keep)
+        written = to.write(result, helpers, keep)
+    others = remove_later_shards(to.path, written, written_by(database)) if to.path and to.is_sharded else []
     if note and not missing:
         _remove_note(note)
+    if not others:
+        return None
+    return printable(
+        f"Not part of this result: {count(len(others), 'file')} with a shard's name that this job "
+        f"did not write, such as {others[0]}. They were left as they are."
+    )
 
 
 def _in_workers(

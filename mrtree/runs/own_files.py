@@ -11,6 +11,8 @@ from mrtree import formats
 from mrtree.errors import UsageError
 from mrtree.runs import delivery, summary
 from mrtree.runs.prepare import Prepared
+from mrtree.sources.folders import Filters
+from mrtree.sources.urls import is_url, resolved
 from mrtree.store import addresses, records
 from mrtree.store.database import Database
 from mrtree.store.records import JobRecord
@@ -73,21 +75,27 @@ class OwnFiles:
         return self._check.is_stale if self._check else None
 
     def prunable(self) -> int:
-        return len(self._check.prunable()) if self._check else 0
+        return len(self._check.prunable(self._passes_filters)) if self._check else 0
 
     def prune(self) -> int:
-        return self._check.prune(self._database) if self._check else 0
+        return self._check.prune(self._database, self._passes_filters) if self._check else 0
+
+    def _passes_filters(self, name: str) -> bool:
+        return any(Filters(self._job.options.include, self._job.options.exclude).listed([name]))
 
 
 def refuse_listed(database: Database, record: JobRecord, output: str) -> None:
     """Raise if writing `output` would replace one of the inputs of a stored job."""
-    targets = {os.path.realpath(path): path for path in delivery.output_paths(output) if os.path.isfile(path)}
+    paths = delivery.output_paths(output)
+    targets = {
+        resolved(path): path for path in paths if is_url(resolved(path)) or os.path.isfile(resolved(path))
+    }
     if not targets or not record.manifest:
         return
     lasts = {os.path.basename(path) for path in (*targets, *targets.values())}
     for name in records.read_manifest(database, bytes.fromhex(record.manifest)):
         if name.rpartition("/")[2] in lasts and (
-            path := targets.get(os.path.realpath(os.path.join(record.folder, name)))
+            path := targets.get(resolved(name if is_url(name) else os.path.join(record.folder, name)))
         ):
             _refuse_unless_written(database, record, path)
 
@@ -95,7 +103,7 @@ def refuse_listed(database: Database, record: JobRecord, output: str) -> None:
 def _refuse_unless_written(database: Database, record: JobRecord | None, path: str) -> None:
     from mrtree.output import receipts
 
-    if receipts.wrote(database, path):
+    if receipts.written_by(database)(path):
         return
     if record and _written_by_format_1(record, path):
         receipt = receipts.Receipt(path, receipts.stamp_of(path) or "")  # that record is about to be replaced

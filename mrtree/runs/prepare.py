@@ -49,6 +49,8 @@ class Prepared:
 def load_to_run(spec: JobSpec, options: Options) -> LoadedJob:
     """Load a job, and raise if running it could only fail."""
     loaded = load_job(spec, options)
+    for path, _ in loaded.sources.values():
+        refuse_as_output(path, options.output, "is the job's code")
     if loaded.plan.check:
         loaded.plan.check()
     return loaded
@@ -103,12 +105,10 @@ def prepare_objects(
     return Prepared(loaded, options, os.fspath(folder), objects=objects, temporary=temporary)
 
 
-def refuse_as_output(path: str, output: str | None) -> None:
-    """Raise if the output would replace this file, which lists the job's inputs."""
+def refuse_as_output(path: str, output: str | None, role: str = "lists the inputs") -> None:
+    """Raise if the output would replace a file that the job reads beside its inputs."""
     if output and os.path.isfile(path) and os.path.isfile(output) and os.path.samefile(path, output):
-        raise UsageError(
-            f"{printable(path)} lists the inputs, and the output would replace it. Write to another file"
-        )
+        raise UsageError(f"{printable(path)} {role}, and the output would replace it. Write to another file")
 
 
 def listing_of(loaded: LoadedJob, arguments: Sequence[str], options: Options) -> InputListing:

@@ -52,7 +52,7 @@ class Recorder:
         self._database, self.record, self._view, self._events_only = database, record, view, events_only
         self.failures = failures.RunFailures()  # of the stages that have ended
         self.needs: list[bytes] = []  # the addresses of the shards' logs
-        self.unreported_calls = 0  # that are stored one by one, and in no checkpoint yet
+        self._unreported: dict[ShardStatus, set[bytes]] = {}  # stored calls that are in no checkpoint yet
         self._began = time.monotonic()
         self._earlier_slowest = list(record.slowest)
         self._slowest: list[_SlowCall] = []
@@ -112,6 +112,23 @@ class Recorder:
             self._put_task(shard, task)
         self._early_tasks = []
 
+    def call_stored(self, leaf: int, address: bytes) -> None:
+        """Count a slow call as done from when it is stored, if it is a whole item."""
+        if (stage := self._stage) and (stage.mode.one_call or stage.mode.objects):
+            self._unreported.setdefault(shard := stage.scheduler.shards[leaf], set()).add(address)
+            self._changed.add(shard)
+
+    def calls_reported(self, leaf: ShardStatus, addresses: Sequence[bytes]) -> None:
+        self._unreported.get(leaf, set()).difference_update(addresses)
+
+    def _done(self, shard: ShardStatus) -> float:
+        calls = 0 if shard.has_ended else len(self._unreported.get(shard, ()))
+        return (
+            min(shard.done + calls * shard.shard.items / shard.spans.total, shard.shard.items)
+            if calls
+            else shard.done
+        )
+
     def _shard_record(self, status: ShardStatus) -> ShardRecord:
         first = last = status
         while first.children:
@@ -123,7 +140,7 @@ class Recorder:
                 first.leaf.first,
                 last.leaf.last,
                 status.state,
-                status.done,
+                self._done(status),
                 status.reused,
                 status.failed_calls,
             ),
@@ -273,9 +290,9 @@ class Recorder:
         for shard in self._changed:
             if stage.index == 0 and not shard.children:
                 done, reused = self._progress.get(shard, (0.0, 0.0))
-                self._items_done += shard.done - done
+                self._items_done += self._done(shard) - done
                 self._items_reused += shard.reused - reused
-                self._progress[shard] = shard.done, shard.reused
+                self._progress[shard] = self._done(shard), shard.reused
             if self._numbers:
                 self._put(
                     records.numbered(records.SHARDS, stage.index, self._numbers[shard]),
@@ -284,9 +301,8 @@ class Recorder:
         self._changed = set()
         if stage.index == 0:
             share = stage.inputs / max(stage.scheduler.items, 1)
-            unreported = self.unreported_calls if stage.mode.one_call or stage.mode.objects else 0
             record.inputs_failed = len(self._failed_inputs)
-            done = int(self._items_done * share + 1e-6) + unreported - record.inputs_failed
+            done = int(self._items_done * share + 1e-6) - record.inputs_failed
             record.inputs_done = max(min(done, record.inputs), 0)
             record.inputs_reused = min(int(self._items_reused * share + 1e-6), record.inputs_done)
         self.save_job()
@@ -311,7 +327,7 @@ class Recorder:
             name: record.tallies.get(name, 0) + tallies[name] for name in {**record.tallies, **tallies}
         }
         if stage.scheduler.finished:
-            self._in_flight, self.unreported_calls = {}, 0
+            self._in_flight, self._unreported = {}, {}
             self._hint_at_chunks(stage)
         self._save()
         self._earlier_slowest, self._stage = list(record.slowest), None

@@ -338,8 +338,8 @@ class Runner:
                 and not (self._options.allow_incomplete or self._options.stream)
             ):
                 return None, False
-            if not index and any(it.sees_failures for it in self._plan.stages):
-                failed_inputs = self._store_failed_inputs(stage)
+            if any(it.sees_failures for it in self._plan.stages[index + 1 :]):
+                failed_inputs = self._store_failed_inputs()
         root = self.stages[-1].scheduler.root
         assert root and root.partial
         self._recorder.record.result = root.partial.fingerprint.hex()
@@ -400,8 +400,9 @@ class Runner:
                 self._needs.append(addresses.BLOCK + shard.leaf.data.items)
         return verdict.complete
 
-    def _store_failed_inputs(self, stage: StageRun) -> bytes:
-        failed = {it.input: it.error for it in of_stage(stage, True) if it.input is not None}
+    def _store_failed_inputs(self) -> bytes:
+        failures = (it for stage in self.stages for it in of_stage(stage, True))
+        failed = {name: it.error for it in failures if (name := it.input or (it.key or "").strip("'"))}
         return StoredBlocks(self._database).put(pickle.dumps(list(failed.items()))) if failed else b""
 
     def _conclude(self, finished: Finished, complete: bool) -> None:
@@ -422,7 +423,7 @@ class Runner:
 
     def _deliver(self, to: Destination, coordinator: Coordinator, result: Run | None) -> None:
         record = self._recorder.record
-        delivery.deliver(
+        warning = delivery.deliver(
             *(to, record, self._recorder.failures if record.state != "complete" else (), result),
             StoredBlocks(self._database),
             database=self._database,
@@ -430,6 +431,8 @@ class Runner:
             workers=record.workers,
             shares_files=self._options.engine != "dask",
         )
+        if warning:
+            self._view(events.Notice(warning))
         if record.output_pending:
             record.output_pending = None
             self._recorder.save_job()

@@ -13,6 +13,7 @@ from mrtree.store.records import JobRecord
 from mrtree.text import count, duration, printable, shorten
 
 _LISTED = 10
+_REMEDY = re.compile(r"\b(pass|give|see)\b.*")  # the part of an error that says what to do
 # Options of `run` that an error may advise. `resume` takes none of them.
 _RUN_OPTION = re.compile(
     r"--(?:encoding|set|exclude|members|sheet|header|no-header|names|quote|escape|comment|skip|delimiter|reader)\b"
@@ -123,8 +124,9 @@ def incomplete(
 
 def _advice(record: JobRecord, failures: _Untolerated) -> list[str]:
     """Return what to change, where retrying the same command cannot help."""
-    errors = (failure.error for failure in failures.first)
-    if named := next(filter(None, map(_RUN_OPTION.findall, errors)), None):
+    remedies = (match[0] for it in failures.first if (match := _REMEDY.search(it.error)))
+    remedies = (it for it in remedies if "--tolerate" not in it)
+    if named := next(filter(None, map(_RUN_OPTION.findall, remedies)), None):
         example = " (for Excel, often cp1252)" * (named == ["--encoding"])
         options = " or ".join(dict.fromkeys(named))
         return [f"Add {options}{example} to the `mrtree run` command, and run that again."]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 
 from mrtree.sources.compression import STDIN
-from mrtree.sources.urls import is_url
+from mrtree.sources.urls import is_url, resolved
 
 
 def _folder_of(name: str) -> str:
@@ -63,7 +63,7 @@ class SeenFiles:
         self._real: dict[str, str] = {}
         self._seen: dict[str, _SeenInFolder] = {}  # by real folder
         # If a path of `never` is a link, both the link and its target are excluded.
-        self._never = {path if is_url(path) else os.path.realpath(path): path for path in never}
+        self._never = {resolved(path): path for path in never}
         for path in never:
             folder, _, last = path.rpartition("/")
             self._never[self._resolve(folder + "/") + last] = path
@@ -103,7 +103,7 @@ class SeenFiles:
         if (real := self._real.get(folder)) is None:
             parent, slash, last = folder[:-1].rpartition("/")
             if is_url(folder):
-                real = folder
+                real = os.path.join(resolved(folder), "")
             elif last in ("", ".", "..") or folder.count("/") > 100 or os.path.islink(folder[:-1]):
                 real = os.path.join(os.path.realpath(folder), "")
             else:

@@ -1,5 +1,6 @@
 """Tests on URLs that need no import of fsspec."""
 
+import os
 import re
 
 from mrtree.errors import UsageError
@@ -7,11 +8,27 @@ from mrtree.text import printable
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _CHAIN = re.compile("::" + _SCHEME.pattern)
+_SAME_STORE = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "local": "file"}
 
 
 def is_url(name: str) -> bool:
     """Return whether `name` starts with a scheme such as `s3://`."""
     return "://" in name and _SCHEME.match(name) is not None
+
+
+def canonical(name: str) -> str:
+    """Return one spelling for all the URLs of a file, to compare them by. That of `file://` is its path."""
+    if not is_url(name):
+        return name
+    scheme, _, rest = name.partition("://")
+    scheme = _SAME_STORE.get(scheme.lower(), scheme.lower())
+    return rest if scheme == "file" else f"{scheme}://{rest}"
+
+
+def resolved(name: str) -> str:
+    """Return a name's `canonical` spelling, with every link in a local path followed."""
+    name = canonical(name)
+    return name if is_url(name) else os.path.realpath(name)
 
 
 def is_http(url: str) -> bool:

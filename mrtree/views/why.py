@@ -30,7 +30,10 @@ def _model_chain(job: StoredJob, key: str, trace: ModelTrace) -> Iterator[str] |
     rows = ((it, None) for it in keys_of(job, run_of(job, last, last.root) or ()))
     chain = trace(job.look_up, key, rows)
     if not chain and job.record.shape != "pairs":
-        raise MrtreeError(f"{job.record.id} has no row, and has read no document, that is called {key!r}")
+        raise MrtreeError(
+            f"no row or document in the result of {job.record.id} is called {key!r}. "
+            f"Any that was left out is listed by: {job.command('status')}"
+        )
     return chain
 
 

@@ -116,14 +116,16 @@ class CallCache:
             self._link.store(Put(target, payload, needs))
             return self._point_to(target, reads, position, age, call)
         address = addresses.call(version, self._key(digest, position, keys.by_stamp(reads), call) or b"")
-        entry = Put(address, payload, [*needs, self._announce(age, reads)], is_call=True)
+        entry = Put(address, payload, [*needs, self._announce(age, reads)], call_of=self._task.task.shard)
         self._link.store(entry, temporary=bool(self._stage.writer))
         return address
 
     def _point_to(self, target: bytes, reads: int, position: int, age: int, call: CallContext) -> bytes:
         key = self._key(None, position, keys.by_stamp(reads), call) or b""
         address = addresses.call(self._task.versions[age], key)
-        self._link.send(Put(address, target, [target, self._announce(age, reads)], is_call=True))
+        self._link.send(
+            Put(address, target, [target, self._announce(age, reads)], call_of=self._task.task.shard)
+        )
         return address
 
     def _announce(self, age: int, reads: int) -> bytes:

@@ -203,7 +203,7 @@ def current_input() -> CurrentInput:
 
 
 def failed_inputs() -> list[tuple[str, str]]:
-    """Return the name and error of each input that failed in the first stage. See `Stage.sees_failures`."""
+    """Return the name and error of each input or key that has failed so far. See `Stage.sees_failures`."""
     call = current.get(None)
     if not (call and call.task and call.task.failed_inputs):
         return []

@@ -104,7 +104,9 @@ class Put(NamedTuple):
     data: bytes
     needs: Sequence[bytes] = ()
     located: bool = False  # `data` is where the worker has written the entry in a pack file
-    is_call: bool = False  # it is the entry that a checkpoint will name for one slow call
+    call_of: int | None = (
+        None  # the number of its leaf, if it is what a checkpoint will name for one slow call
+    )
 
 
 class Fetch(NamedTuple):

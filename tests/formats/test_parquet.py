@@ -147,3 +147,11 @@ def test_damage_is_never_an_empty_or_short_file(write, save):
 def test_parquet_is_not_read_as_text(write, each, reading, message):
     with pytest.raises(CallError, match=message):
         outcome(write(ROWS), each, **reading)
+
+
+@pytest.mark.parametrize("split_size", [None, 1])
+def test_a_named_range_index_of_pandas_is_a_column(save, split_size):
+    frame = pandas.DataFrame({"v": [7] * 5}, pandas.RangeIndex(101, 111, 2, name="id"))
+    frame.to_parquet(path := save("a.parquet"), row_group_size=2)
+    assert arguments(path, split_size=split_size) == frame.reset_index().to_dict("records")
+    assert len({it.digest for it in ranges_of(path, "record", 1)}) == 3

@@ -1,10 +1,12 @@
 """Every part of a document reaches the model, or the document fails by name."""
 
+import base64
 import io
 import zipfile
 from email.message import EmailMessage
 from pathlib import Path
 
+import openpyxl
 import pptx
 import pytest
 from support.fake_model import marks
@@ -135,6 +137,8 @@ def test_html_is_read_as_a_browser_would(page):
         ("a.eml", "Content-Type: multipart/encrypted; boundary=b\n\n--b\n\nx\n--b--\n", "encrypted"),
         ("a.eml", "Content-Type: multipart/mixed; boundary=b\n\ncut short", "boundary"),
         ("a.rtf", "plain", "not RTF"),
+        ("a.rtf", r"{\rtf1 the start \} of", "cut off"),
+        ("a.eml", b"Subject: x\n\ncaf\xe9", "no charset is given"),
         ("a.pptx", "plain", "not a PPTX"),
         ("a.xlsx", "plain", "not a spreadsheet"),
         ("a.msg", "plain", "--reader"),
@@ -146,7 +150,7 @@ def test_what_cannot_be_read_fails_with_its_cause(name, content, cause):
 
 
 def test_an_office_file_that_unzips_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("mrtree.llm.documents._LARGEST_UNZIPPED", 1 << 20)
+    monkeypatch.setattr("mrtree.llm.document_formats._LARGEST_UNZIPPED", 1 << 20)
     with pytest.raises(CallError, match="more than 1 MB"):
         read("a.docx", docx("x" * (2 << 20), ""))
 
@@ -168,3 +172,48 @@ def test_a_reader_that_fails_or_has_no_use_is_named():
     assert done.code != 0 and "d/a.png" in done.err and "broken lens" in done.err
     done = run([{"text": "x"}], mapper(), options=("--reader", "png=cat"))
     assert done.code == 2 and "--reader" in done.err
+
+
+def word_file(body):
+    spaces = f'xmlns:w="{OFFICE}/wordprocessingml/2006/main" xmlns:m="{OFFICE}/officeDocument/2006/math"'
+    return zipped({"word/document.xml": f"<w:document {spaces}><w:body>{body}</w:body></w:document>"})
+
+
+def test_a_docx_has_its_fields_moved_text_and_equations_or_fails():
+    body = (
+        '<w:p><w:fldSimple w:instr="MERGEFIELD a"><w:r><w:t>m0</w:t></w:r></w:fldSimple></w:p>'
+        '<w:p><w:moveTo w:id="1"><w:r><w:t>m1</w:t></w:r></w:moveTo>'
+        "<m:oMath><m:r><m:t>m2</m:t></m:r></m:oMath></w:p>"
+    )
+    assert marks(read("a.docx", word_file(body)).text) == {0, 1, 2}
+    with pytest.raises(CallError, match="embeds another document"):
+        read("a.docx", word_file(body + "<w:altChunk/>"))
+
+
+def test_a_workbook_has_its_comments_and_the_formulas_that_were_never_computed():
+    book = openpyxl.Workbook()
+    book.active.append([1, "=IF(A1<2,3)"])
+    book.active["A1"].comment = openpyxl.comments.Comment("m0", "Ann")
+    book.save(data := io.BytesIO())
+    text = read("a.xlsx", data.getvalue()).text
+    assert "Comment on A1: m0" in text and "B1: =IF(A1<2,3)" in text
+
+
+MULTIPART = "Subject: x\nContent-Type: multipart/{}; boundary=b\n\n--b\n{}\n--b\n{}\n--b--\n".format
+FORWARDED = "Content-Type: message/rfc822\nContent-Transfer-Encoding: base64\n\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.html", '<input value="Ann"><select><option>a<option selected>b</select>', "[Ann] [b]"),
+        ("a.html", "10<sup>3</sup> m<sup>2</sup>", "10^3 m2"),
+        ("a.html", '<meta charset="gb2312">朱镕基'.encode("gbk"), "朱镕基"),
+        ("a.html", '<meta charset="shift_jis">①'.encode("cp932"), "①"),
+        ("a.rtf", r"{\rtf1 a {\shp{\*\shpinst{\sp{\sn name}{\sv 1}}{\shptxt box}}} b}", "a box b"),
+        ("a.eml", MULTIPART("alternative", "\nplain", 'Content-Type: text/html\n\n<img src="a">'), "plain"),
+        ("mail", MULTIPART("mixed", "\nsee", FORWARDED + base64.b64encode(b"\ninner").decode()), "inner"),
+    ],
+)
+def test_text_that_a_library_leaves_out_is_read(name, content, expected):
+    assert expected in " ".join(read(name, content).text.split())

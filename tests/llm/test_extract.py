@@ -3,12 +3,14 @@
 import csv
 import json
 import re
+import time
 from datetime import date
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
-from support.fake_model import Choice
+from support.cli import wait_for
+from support.fake_model import Choice, Error
 from support.model_jobs import folder, here, inline, local, many
 
 import mrtree
@@ -179,3 +181,32 @@ def test_a_budget_stops_the_job_and_the_dry_run_prices_what_is_left(model):
     assert planned() == 40 - len(model.paid)
     done = here("resume", "job", "--budget", 100)
     assert len(records(done)) == len(model.calls) == 40 and "$" in done.err and planned() == 0
+
+
+def test_answers_in_flight_are_kept_when_another_request_stops_the_job(model):
+    def reply(call):
+        if 0 in call.marks:
+            wait_for(lambda: model.in_flight == 8)
+            return Error(402)
+        time.sleep(1)
+        return None
+
+    many(8)
+    model.reply, run = reply, ("run", "extract", "d", "--set=fields=party", "--name=job", "-j2")
+    assert here(*run).code == 1
+    model.reply, model.calls = lambda call: None, []
+    assert here(*run).code == 0 and [call.marks for call in model.calls] == [{0}]
+
+
+def test_a_budget_allows_for_long_replies(model):
+    many(12)
+    model.reply = lambda call: {"party": "word " * 3000}
+    done = extract("party", "--price=0,10", "--budget=0.1")
+    assert done.code == 1 and "--budget" in done.err and len(model.paid) <= 3
+
+
+@pytest.mark.parametrize("option", ["--batch=3", "--model-option=max_tokens=abc"])
+def test_an_option_that_cannot_work_is_refused(option):
+    many(1)
+    done = extract("party", option)
+    assert done.code == 2 and option.split("=")[0] in done.err

@@ -162,3 +162,10 @@ def test_notes_can_go_to_a_cheaper_model_and_a_new_length_repeats_only_the_repor
     assert [call.body["model"] for call in model.taken()] == ["small", "small", "large"]
     summarize(*models, "--set", "words=77")
     assert ["at most 77 words" in call.prompt for call in model.taken()] == [True]
+
+
+def test_a_folder_whose_report_failed_is_named_as_left_out(model):
+    folder(**{"a/1_txt": "m0", "b/2_txt": "m1"})
+    model.reply = lambda call: Error(400) if call.marks == {1} and not call.document else None
+    report = summarize("--set", "by=folder", "--tolerate", 1)
+    assert "1 document or folder left out" in report and "- `d/b`: " in report

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import shutil
+import zipfile
 
 import pytest
 from support.cli import wait_for
@@ -260,3 +261,65 @@ def test_files_and_shards_may_be_urls(s3, mr, run, calls):
     assert len(stored("all")) == 3
     mr(*shards)
     assert stored("all") == {"00000.jsonl.gz": lines(60, 30, 20)}
+
+
+SAME = 'from mrtree import Job\njob = Job(lambda record: record, each="record", emits="records")\n'
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "in --map-output new/../in/{rel}",
+        "file://HERE/in/ --map-output in/{rel}",
+        "in --map-output file://HERE/in/{rel}",
+        "file://HERE/in/ -o in/a.jsonl",
+        "in -o file://HERE/in/a.jsonl",
+        "in -o same.py --format jsonl",
+    ],
+)
+def test_no_spelling_lets_an_output_replace_an_input_or_the_job(mr, arguments):
+    files = (
+        mr.write("in/a.jsonl", '{"a": 1}\n'),
+        mr.write("in/b.jsonl", '{"a": 2}\n'),
+        mr.write("same.py", SAME),
+    )
+    before = [it.read_text() for it in files]
+    assert (
+        "replace" in mr("run", "same.py", *arguments.replace("HERE", str(mr.folder)).split(), code=2).stderr
+    )
+    assert [it.read_text() for it in files] == before
+
+
+def test_prune_keeps_the_files_of_inputs_that_were_only_left_out(mr):
+    mr.write("same.py", SAME), mr.write("in/c.jsonl", '{"a": 3}\n'), mr.write("elsewhere/d.jsonl", "")
+    with zipfile.ZipFile(mr.folder / "in/all.zip", "w") as archive:
+        archive.writestr("a.jsonl", '{"a": 1}\n'), archive.writestr("b.jsonl", '{"a": 2}\n')
+    run = "run", mr.folder / "same.py", "--members", "--name=job", "--map-output", f"{mr.folder}/out/{{rel}}"
+    mr(*run, "in")
+    mr(*run, "in", "--include=a.jsonl", "--prune")
+    mr(*run, "d.jsonl", "--prune", cwd=mr.folder / "elsewhere")
+    assert {it.name for it in (mr.folder / "out").rglob("*.jsonl")} == {f"{it}.jsonl" for it in "abcd"}
+    (mr.folder / "in/all.zip").write_bytes(b"PK\x03\x04")
+    assert "1 of 2 inputs failed" in mr(*run, "in", code=3).stderr
+
+
+def test_only_the_jobs_own_shards_are_removed(mr):
+    mr.write("same.py", SAME), mr.write("in.jsonl", '{"a": "some text"}\n' * 300)
+    mine = mr.write("out/00099.jsonl", "mine")
+    run = "run", "same.py", "in.jsonl", "-o", "out/{shard}.jsonl"
+    mr(*run, "--shard-size=1K")
+    assert len(list(mine.parent.iterdir())) > 3
+    mr.write("out/00001.jsonl", "edited")
+    assert "2 files with a shard's name that this job did not write" in mr(*run).stderr
+    assert sorted(it.stem for it in mine.parent.iterdir()) == ["00000", "00001", "00099"]
+
+
+def test_the_shards_that_another_job_left_are_removed_too(mr):
+    try:
+        os.setxattr(mr.write("same.py", SAME), "user.test", b"")
+    except (OSError, AttributeError):
+        pytest.skip("needs extended attributes")
+    mr.write("in.jsonl", '{"a": "some text"}\n' * 300)
+    run = "run", "same.py", "in.jsonl", "-o", "out/{shard}.jsonl"
+    mr(*run, "--shard-size=1K", "--name=one"), mr(*run, "--name=other")
+    assert os.listdir(mr.folder / "out") == ["00000.jsonl"]

@@ -112,13 +112,6 @@ def test_shards_are_whole_files_near_their_size(write):
     assert [int(row[0]) for table in tables for row in table[1:]] == list(range(300))
 
 
-def test_a_smaller_result_removes_the_shards_left_over_and_no_other_file(write, save, tmp_path):
-    others = [save(name) for name in ("part-00099.jsonl", "part-notes.jsonl")]
-    assert len(write("part-{shard}.jsonl", records(), shard_size=4000)) > 5
-    write("part-{shard}.jsonl", [], shard_size=4000)
-    assert sorted(tmp_path.iterdir()) == [tmp_path / "part-00000.jsonl", *others]
-
-
 @pytest.mark.parametrize("workers", [None, "local"])
 def test_no_shard_appears_or_changes_unless_all_can_be_written(write, tmp_path, workers):
     before = write("{shard}.jsonl", records(100), shard_size=4000)

@@ -189,3 +189,10 @@ def test_the_sample_that_scores_in_batches_finds_the_complaints(mr):
     scores = list(map(json.loads, out.splitlines()))
     assert [it["id"] for it in scores] == [doc["id"] for doc in CORPUS]
     assert [it["id"] for it in scores if it["complaint"] > 0.5] == [1, 4, 9, 11, 15]
+
+
+def test_text_stays_text_in_parquet_beside_a_nan_or_a_number():
+    rows = [{"name": "a", "zip": "02134", "x": 1}, {"name": float("nan"), "zip": 90210, "x": float("nan")}]
+    job = mrtree.Job(lambda value: rows, each="value", emits="records")
+    table = mrtree.run(job, "once", engine="inline").to_arrow().to_pydict()
+    assert (table["name"], table["zip"], str(table["x"])) == (["a", None], ["02134", "90210"], "[1.0, nan]")

@@ -13,7 +13,7 @@ import pytest
 from xxhash import xxh3_128_digest
 
 from mrtree.blocks.kernel import compiled
-from mrtree.deps.reads import BYTES, CONTENT, NAME, STAMP
+from mrtree.deps.reads import BYTES, CONTENT, NAME, PICKLED, STAMP
 from mrtree.errors import CallError
 from mrtree.sources import compression, folders, inputs, local
 from mrtree.sources.file import File, finish, listed_file
@@ -110,7 +110,7 @@ def test_a_name_that_is_no_file_gets_its_cause(save, tmp_path):
         ("a", repr, NAME, None),
         ("a", lambda file: file.name, NAME, None),
         ("a", lambda file: file.path, NAME | STAMP, None),
-        ("a", pickle.dumps, NAME | STAMP, None),
+        ("a", pickle.dumps, NAME | STAMP | PICKLED, None),
         ("a", READS["text"], CONTENT, "text"),
         ("a", READS["stream"], CONTENT, "text"),
         ("a", lambda file: (file.text, file.bytes), CONTENT | BYTES, "text"),

@@ -27,7 +27,13 @@ from mrtree.llm import tokens
 from mrtree.llm.client import routes
 from mrtree.llm.client.conversation import Message, Question, converse
 from mrtree.llm.client.errors import Refused, TooLong, Unusable
-from mrtree.llm.client.limits import RequestLimits, RequestRate, RequestThreads, request_tokens
+from mrtree.llm.client.limits import (
+    RequestLimits,
+    RequestRate,
+    RequestThreads,
+    finish_requests,
+    request_tokens,
+)
 from mrtree.llm.client.routes import Model, Route
 from mrtree.llm.client.server import OLLAMA_WINDOW, RetryPolicy, Server
 from mrtree.llm.hashing import content_hash
@@ -77,7 +83,9 @@ class ModelClient:
             dotenv.load_dotenv(".env")
         if options.budget and not options.price:
             raise UsageError("--budget needs --price IN,OUT, in dollars for a million tokens")
-        for name, _ in options.model_option:
+        for name, value in options.model_option:
+            if name in ("max_tokens", "max_completion_tokens") and (type(value) is not int or value < 1):
+                raise UsageError(f"--model-option {name} must be a whole number of at least 1, not {value!r}")
             if name in (*routes.RESERVED_SETTINGS, *routes.ADDRESS_SETTINGS):
                 raise UsageError(f"--model-option cannot set {name}, which mrtree sets itself")
         self.options = options
@@ -181,7 +189,13 @@ class ModelClient:
             if stored := self._stored_answer(question, request):
                 context.count("calls reused", 1)
                 return stored[0]
-            answer = _first_to_succeed([question.model, *self._fallbacks], partial(self._converse, question))
+            try:
+                answer = _first_to_succeed(
+                    [question.model, *self._fallbacks], partial(self._converse, question)
+                )
+            except Unusable:
+                finish_requests()
+                raise
             self._store(question.model, request, json.dumps(answer).encode())
             return answer
 

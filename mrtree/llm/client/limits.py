@@ -18,7 +18,11 @@ from mrtree.worker import context
 T = TypeVar("T")
 R = TypeVar("R")
 
-_REPLY_TOKENS = 1024  # reserved for each request in flight, unless max_tokens says how many
+# Without max_tokens, a request reserves the longest reply so far. These are its floor and its first guess.
+_REPLY_TOKENS, _FIRST_REPLY_TOKENS = 1024, 16_384
+_IN_FLIGHT, _STOPPING = "_requests in flight", 1 << 30  # a counter, and what is added to it to stop the job
+_LONGEST_DRAIN = 30  # seconds
+_TIME_TO_STORE = 0.25  # seconds for the last answers to reach the store
 _MOST_FAILURES = 25  # in one group. Past this many, the rest of its requests are not made
 
 
@@ -64,11 +68,32 @@ class RequestLimits:
         context.count("tokens", sum(usage))
         if self.price:
             context.count("nanodollars", self.nanodollars(usage))
+        if (self.budget or self.token_budget) and usage.received > context.count("_longest reply", 0):
+            with context.permit("longest reply", 1):
+                context.count("_longest reply", max(usage.received - context.count("_longest reply", 0), 0))
 
     @contextmanager
     def reserve(self, body: Mapping[str, Any], size: int, timeout: float) -> Iterator[None]:
         """Set aside a request's share of the budgets while it runs, or stop the job if none is left."""
-        reply = body.get("max_tokens") or body.get("max_completion_tokens") or _REPLY_TOKENS
+        shares = []
+        if self.budget or self.token_budget:
+            with context.permit("budget", 1):
+                shares = self._shares(body, size)
+                for share in shares:
+                    share.wait_for_room(timeout)
+                for share in shares:
+                    share.reserved(share.most)
+        try:
+            with _counted_in_flight():
+                yield
+        finally:
+            for share in shares:
+                share.reserved(-share.most)
+
+    def _shares(self, body: Mapping[str, Any], size: int) -> list[_BudgetShare]:
+        if not (reply := body.get("max_tokens") or body.get("max_completion_tokens")):
+            longest = context.count("_longest reply", 0)
+            reply = max(longest, _REPLY_TOKENS) if longest else _FIRST_REPLY_TOKENS
         prompt, whole = Usage(size, 0), Usage(size, int(reply) if "messages" in body else 0)
         shares = []
         if self.token_budget:
@@ -76,17 +101,34 @@ class RequestLimits:
         if self.budget:
             costs = map(self.nanodollars, (prompt, whole))
             shares.append(_BudgetShare("nanodollars", round(self.budget * 1e9), *costs))
-        if shares:
-            with context.permit("budget", 1):
-                for share in shares:
-                    share.wait_for_room(timeout)
-                for share in shares:
-                    share.reserved(share.most)
-        try:
-            yield
-        finally:
-            for share in shares:
-                share.reserved(-share.most)
+        return shares
+
+
+@contextmanager
+def _counted_in_flight() -> Iterator[None]:
+    """Count a request as in flight. If the job is stopping, it is never sent."""
+    if context.count(_IN_FLIGHT, 1) >= _STOPPING:
+        context.count(_IN_FLIGHT, -1)
+        _wait_for_requests()
+        time.sleep(4 * _TIME_TO_STORE)  # by then the error that stops the job has been reported
+        raise MrtreeError("stopped, since a model cannot be used")
+    try:
+        yield
+    finally:
+        context.count(_IN_FLIGHT, -1)
+
+
+def finish_requests() -> None:
+    """Before the job stops, wait for the answers that are on their way, since they will be paid for."""
+    if context.count(_IN_FLIGHT, _STOPPING) % _STOPPING:
+        _wait_for_requests()
+    time.sleep(_TIME_TO_STORE)
+
+
+def _wait_for_requests() -> None:
+    deadline = time.monotonic() + _LONGEST_DRAIN
+    while context.count(_IN_FLIGHT, 0) % _STOPPING and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 class _BudgetShare(NamedTuple):
@@ -115,7 +157,7 @@ class _BudgetShare(NamedTuple):
             elif spent + self.least <= self.budget and spent < self.budget:
                 return
             else:
-                time.sleep(0.25)  # for the last answers, which have been paid for, to reach the store
+                time.sleep(_TIME_TO_STORE)
                 raise self._exhausted(spent)
 
     def _exhausted(self, spent: int) -> MrtreeError:

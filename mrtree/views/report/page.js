@@ -116,7 +116,7 @@ function icicle(section, stage) {
   function draw(pen, width) {
     const byTime = section.querySelector("input[value=time]").checked && zoomed.seconds > 0;
     const weight = (shard) => (byTime ? shard.seconds : shard.items);
-    const names = ["quick", "slow", "reused", "waiting", "running", "failed"];
+    const names = ["quick", "slow", "reused", "unfinished", "running", "failed"];
     const colours = Object.fromEntries(names.map((name) => [name, channels(css(name))]));
     const boxes = [];
     function place(shard, x, w) {

@@ -219,7 +219,7 @@ def _stage(tree: StoredTree, named: bool) -> str:
     choices = f'{radio} value="items" checked>items</label>{radio} value="time">time</label>'
     present = {_state(it) for it in tree.records.values()}
     meanings = {"done": "done: quick to slow, within a level"}
-    meanings |= {state: state for state in ("reused", "running", "waiting")}
+    meanings |= {state: state for state in ("reused", "running", "unfinished")}
     meanings["failed"] = "has a failure in or below it"
     legend = {state: meaning for state, meaning in meanings.items() if state in present}
     content = f'<div class="controls" role="radiogroup" aria-label="width by">width by{choices}</div>'
@@ -231,7 +231,9 @@ def _stage(tree: StoredTree, named: bool) -> str:
 def _state(shard: ShardRecord) -> str:
     if shard.state == "done" and shard.reused >= (1 if shard.children else max(shard.stop - shard.start, 1)):
         return "reused"
-    return "running" if shard.state in ("mapping", "reducing") else shard.state
+    return {"mapping": "running", "reducing": "running", "waiting": "unfinished"}.get(
+        shard.state, shard.state
+    )
 
 
 def _task_kind(task: TaskRecord) -> str:
