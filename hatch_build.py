@@ -57,6 +57,14 @@ def compile_all(into: Path, flags: Sequence[str] = FLAGS) -> list[Path]:
         return list(pool.map(partial(hatch_build.compile_module, into=into, flags=flags), sources()))
 
 
+def is_built_in_place() -> bool:
+    """Return whether every module in the checkout was compiled after the last edit to any Cython source."""
+    texts = Path(__file__), *ROOT.glob("mrtree/**/*.pyx"), *ROOT.glob("mrtree/**/*.pxi")
+    edited = max(path.stat().st_mtime for path in texts)
+    built = [ROOT / source.with_suffix(SUFFIX) for source in sources()]
+    return all(path.exists() and path.stat().st_mtime > edited for path in built)
+
+
 def install_in_place(built: Sequence[Path], base: Path) -> None:
     """Move compiled modules beside their sources. A process that has the old one open keeps it."""
     for path in built:
@@ -70,6 +78,8 @@ class KernelHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="mrtree-build-"))
         if os.environ.get("MRTREE_PURE", "0") not in ("", "0"):
+            return
+        if version == "editable" and is_built_in_place():
             return
         try:
             built = compile_all(self._scratch)

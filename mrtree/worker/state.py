@@ -36,7 +36,7 @@ class WorkerState(RunContext):
 
     def __init__(self, plan: Plan, config: WorkerConfig, link: Link, slot: int, scratch: str) -> None:
         super().__init__(plan, config, link, slot, scratch)
-        job_folder.set(os.getcwd())
+        self._folder = os.getcwd()
         self._functions: dict[int, Callable[[Any], Any]] = {}
         self._preparing = threading.Lock()
         self._last_items: tuple[object, Items] | None = None
@@ -63,6 +63,7 @@ class WorkerState(RunContext):
 
     def run(self, task: Task) -> None:
         """Run a task. One with `concurrency` may run beside others, in its own thread, and has no cursor."""
+        job_folder.set(self._folder)
         slots = self.link.cursor.slots
         if has_cursor := isinstance(task, FunctionTask) or not task.concurrency:
             slots[PHASE], slots[BASE], slots[OFFSET], slots[TASK] = IDLE, 0, 0, task.id
