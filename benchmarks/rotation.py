@@ -1,4 +1,4 @@
-"""The sample log report on two weeks of logs, before and after one rotation."""
+"""A report of hits, bytes, visitors and p95 on two weeks of logs, before and after one rotation."""
 
 import gzip
 import random
@@ -6,12 +6,11 @@ import shutil
 from pathlib import Path
 from statistics import median
 
-from benchmarks.measure import ANSWER, HERE, Bench, timed
+from benchmarks.measure import ANSWER, Bench, timed
 from benchmarks.races import require_same
 from benchmarks.results import Figure, Result
 
 DAYS = 14
-REPORT = HERE.parent / "sample_data/jobs/log_report.py"
 
 
 def _write_days(root: Path, lines: int) -> None:
@@ -54,7 +53,7 @@ def rotation(bench: Bench) -> Result:
             (logs := folder / "logs").mkdir()
             for age in range(DAYS):
                 _add(days, logs, DAYS - 1, age)
-            command = bench.mrtree(REPORT, logs)
+            command = bench.job("log_report.py", logs)
             first.append(timed(command, folder))
             _rotate(days, logs)
             again.append(timed(command, folder))

@@ -236,7 +236,7 @@ class Recorder:
 
     def _slowest_rows(self) -> list[list[Any]]:
         """Return the record's rows on the slowest calls, with those in flight and from before a resume."""
-        now, stage = time.monotonic(), self._stage
+        now, stage = self._ticked, self._stage  # nothing is known of a call since it was last seen
         calls = [
             _SlowCall(now - since, stage, shard, position, "unfinished")
             for (shard, position), since in self._in_flight.items()
