@@ -119,6 +119,9 @@ class PortablePickler(cloudpickle.Pickler):  # type: ignore[misc]
             state[0].pop("__firstlineno__", None)  # Python 3.13's. A class that has moved is the same class
             # The classes that one function makes all have one name.
             scope = random_id if "<locals>" in obj.__qualname__ else obj.__module__
+            if self.classes.get((scope, obj.__qualname__), obj) is not obj:
+                # `@dataclass(slots=True)` makes a second class, whose methods still refer to the first.
+                scope += " (earlier)"
             name = _REGISTRY.names.setdefault(obj, (scope, obj.__qualname__))
             _REGISTRY.by_name.get()[name] = self.classes[name] = obj
             if issubclass(obj, Enum):

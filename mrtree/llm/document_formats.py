@@ -86,8 +86,8 @@ def _spell_out(page: Any) -> None:
     for tag in page.find_all(["input", "select", "sup"]):
         kind = str(tag.get("type", "text")).lower()
         if tag.name == "select":
-            chosen = tag.find_all("option", selected=True) or tag.find_all("option")[:1]
-            tag.replace_with(f" [{', '.join(it.get_text().strip() for it in chosen)}] ")
+            for option in tag.find_all("option"):
+                option.insert(0, " [x] " if option.has_attr("selected") else " [ ] ")
         elif tag.name == "sup":
             if re.fullmatch(r"[-+\u2212]?\d+", tag.get_text()) and str(tag.previous_element)[-1:].isdigit():
                 tag.replace_with(f"^{tag.get_text()}")
@@ -315,7 +315,7 @@ def _mail(data: bytes) -> Document:
     import email.policy
 
     data = data.removeprefix(codecs.BOM_UTF8)
-    separator = rb"(?:\A|(?<=\n))From \S.*\d\d:\d\d.*\n"
+    separator = rb"(?:\A|(?<=\n))From \S.* (?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? .*\d\d:\d\d.*\n"
     messages = re.split(separator, data)[1:] if re.match(separator, data) else [data]
     texts, attachments = [], list[str]()
     for number, raw in enumerate(messages, 1):
@@ -352,8 +352,8 @@ def _part_texts(part: Any, attachments: list[str]) -> Iterator[str]:
             raise CallError("the message's parts cannot be found: its MIME boundary is missing")
         if kind == "multipart/alternative":  # the plain one is often a stub, so the richest is read
             readable = [it for it in parts if re.match("text/(plain|html)|multipart/", it.get_content_type())]
-            with_text = [it for it in readable if any(_part_texts(it, []))] or readable
-            parts = [it for it in parts if it not in readable or it is with_text[-1]]
+            richest = next((it for it in reversed(readable) if any(_part_texts(it, []))), None)
+            parts = [it for it in parts if it not in readable or it is richest]
         for inner in parts:
             yield from _part_texts(inner, attachments)
     elif kind in ("text/plain", "text/html") and not part.is_attachment():

@@ -72,7 +72,7 @@ def existing_shards(pattern: str) -> list[str]:
         names = [url.rpartition("/")[2] for url in remote.versions(folder)]
     else:
         names = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
-    matches = re.compile(r"\d{5,}".join(map(re.escape, name.split(SHARD)))).fullmatch
+    matches = re.compile(r"(\d{5}|[1-9]\d{5})".join(map(re.escape, name.split(SHARD)))).fullmatch
     return [pattern.removesuffix(name) + it for it in sorted(filter(matches, names))]
 
 
@@ -188,7 +188,7 @@ class Destination:
                 made[final] = os.path.join(folder, f"file-{number}")
                 files.write_new(made[final], chunks, like=None if is_url(path) else final)
                 if self.is_sharded:  # a job with other parameters, and so another store, may write here next
-                    mark(made[final])
+                    mark(made[final], path, final)
             if is_url(path):
                 from mrtree.output import remote
 
@@ -226,7 +226,7 @@ def remove_later_shards(pattern: str, written: int, is_own: Callable[[str], bool
     """Remove the shards that an earlier, larger result left. Return any others with such names."""
     current, others = {shard_path(pattern, number) for number in range(written)}, []
     for path in reversed([it for it in existing_shards(pattern) if it not in current]):
-        if not (is_own(path) or is_marked(path)):
+        if not (is_own(path) or is_marked(path, pattern)):
             others.append(path)
         elif is_url(path):
             from mrtree.output import remote

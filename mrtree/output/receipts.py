@@ -72,18 +72,22 @@ def stamp_of(path: str) -> str | None:
     return f"{found.st_size} {found.st_mtime_ns}"
 
 
-def mark(path: str) -> None:
-    """Note on a local file itself that mrtree wrote it, for any job to see, if that can be done."""
+def mark(path: str, pattern: str, final: str) -> None:
+    """Note on a local shard itself that mrtree wrote it, for any job to see, if that can be done."""
     with suppress(OSError, AttributeError):  # only Linux has this function
-        os.setxattr(path, _MARK, (stamp_of(path) or "").encode())
+        os.setxattr(path, _MARK, _mark(stamp_of(path), pattern, final))
 
 
-def is_marked(path: str) -> bool:
-    """Return whether a file is as it was when it was given to `mark`."""
+def is_marked(path: str, pattern: str) -> bool:
+    """Return whether a file is a shard of this pattern, with the name and stamp that it was written with."""
     try:
-        return os.getxattr(path, _MARK).decode() == stamp_of(path)
+        return os.getxattr(path, _MARK) == _mark(stamp_of(path), pattern, path)
     except (OSError, AttributeError):
         return False
+
+
+def _mark(stamp: str | None, pattern: str, path: str) -> bytes:
+    return cache_key(stamp, os.path.basename(pattern), os.path.basename(path))
 
 
 def written_by(database: Database) -> Callable[[str], bool]:

@@ -23,6 +23,7 @@ from mrtree.errors import MrtreeError
 from mrtree.worker import module_globals
 from mrtree.worker.errors import blame
 from mrtree.worker.guard import Guard
+from mrtree.worker.module_globals import GlobalName, ReceivedGlobals, SentGlobal
 from mrtree.worker.wire import Start
 
 K = TypeVar("K")
@@ -42,7 +43,7 @@ class _Initialized(NamedTuple):
 
     copies: _Copies
     classes: Mapping[portable.ClassName, type]
-    module_globals: module_globals.Globals  # as the caller last sent them
+    received: ReceivedGlobals
 
 
 _initialized: ContextVar[_Initialized] = ContextVar("mrtree initializer")
@@ -57,7 +58,7 @@ class _RecordingPickler(portable.PortablePickler):
         self.copies = _Copies({}, {})
         self.globals: dict[_Global, Any] = {}
         self.code: list[Any] = []  # every function and class, copied or not
-        self.module_globals: module_globals.Globals = {}
+        self.module_globals: dict[GlobalName, SentGlobal] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
@@ -110,14 +111,15 @@ def _dump(value: Any) -> tuple[bytes, _RecordingPickler]:
         pickler.dump(pickler.copies)
         copied = cloudpickle.list_registry_pickle_by_value()
         pickler.module_globals = module_globals.used_by(pickler.code, copied)
-    return file.getvalue() + pickle.dumps(pickler.module_globals), pickler
+    sent = {name: it.data for name, it in pickler.module_globals.items()}
+    return file.getvalue() + pickle.dumps(sent), pickler
 
 
-def _undump(data: bytes, last: module_globals.Globals) -> tuple[Any, _Copies]:
+def _undump(data: bytes, received: ReceivedGlobals) -> tuple[Any, _Copies]:
     """Load what `_dump` made, in a worker."""
     unpickler = pickle.Unpickler(file := io.BytesIO(data))
     value, copies = unpickler.load(), unpickler.load()
-    module_globals.apply(pickle.load(file), last)
+    received.apply(pickle.load(file))
     return value, copies
 
 
@@ -138,7 +140,7 @@ class Initializer:
         """Return a hash of the initializer, and of the module globals that it and `value` use, or b""."""
         call = pickle.loads(self.payload) if self.payload else self._call
         used = self._module_globals | _dump(value)[1].module_globals
-        state = [(name, pickle.loads(data)) for name, data in sorted(used.items())]
+        state = [(name, used[name].value) for name in sorted(used) if used[name].data]
         return b"".join(portable.versions(filter(None, [call, state])))
 
     def dumps(self, value: Any) -> tuple[bytes, tuple[str, ...]]:
@@ -170,7 +172,7 @@ def _load(body: bytes, kept: list[_Global], changed: list[portable.ClassName]) -
     if not (before := _initialized.get(None)):  # this is the caller
         return pickle.loads(body)
     portable.use_classes({name: cls for name, cls in before.classes.items() if name not in changed})
-    value, copies = _undump(body, before.module_globals)
+    value, copies = _undump(body, before.received)
     _namespaces.set(copies.namespaces)
     for module, namespace in copies.namespaces.items():
         for name, initial in before.copies.namespaces.get(module, {}).items():
@@ -204,11 +206,11 @@ def run(start: Start, guard: Guard) -> None:
     portable.use_classes(classes)
     vars(sys.modules["__main__"])["__getattr__"] = _script_class
     copies = _Copies({}, {})
-    last: module_globals.Globals = {}
+    received = ReceivedGlobals()
     if start.initializer:
         guard.keeps_folder = lambda: True
         try:
-            call, copies = _undump(start.initializer, last)
+            call, copies = _undump(start.initializer, received)
             call()
         except BaseException as error:
             cause = blame(error)
@@ -216,4 +218,4 @@ def run(start: Start, guard: Guard) -> None:
         finally:
             guard.keeps_folder = lambda: False
             guard.restore()
-    _initialized.set(_Initialized(copies, classes, last))
+    _initialized.set(_Initialized(copies, classes, received))

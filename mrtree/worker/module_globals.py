@@ -1,54 +1,97 @@
-"""Carries the globals of the user's own modules from a pool's caller to its workers.
+"""Carries changes to the globals of the user's own modules from a pool's caller to its workers.
 
-A worker imports such a module afresh, and so would miss an assignment like `config.SCALE = 10`. The globals
-that a function names are therefore sent with it. A worker takes one only when the caller's value has changed,
-so what an initializer or an earlier call has put there stays.
+A worker imports such a module afresh, and so would miss an assignment like `config.SCALE = 10`. But most
+globals must not be sent: a copy would break the identity of a sentinel, or undo the work of an initializer.
+So the module's source is consulted, and of the globals that a function names, two kinds are sent:
+
+- one that the source sets to a literal, and that now has another value;
+- one that is computed, as in `DATA = Path("data")`, and holds a simple value that cannot be changed in place.
 """
 
 from __future__ import annotations
 
-import inspect
+import ast
 import io
+import os
 import pickle
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from mrtree.blocks import portable
+from mrtree.blocks.wrappers import CachedFunction
 from mrtree.deps.modules import is_local
 
-Globals = dict[tuple[str, str], bytes]  # by module and name: the pickled value
+GlobalName = tuple[str, str]  # a module and a name in it
 
-_LARGEST = 1 << 20  # bytes. A larger value is taken to be what the import makes
+_LARGEST = 1 << 20  # bytes of one pickled value
+_SCALARS = type(None), bool, int, float, str, bytes
+# Calls whose result is meant to differ at each import.
+_VOLATILE = frozenset(
+    [
+        "time",
+        "time_ns",
+        "monotonic",
+        "perf_counter",
+        "now",
+        "utcnow",
+        "today",
+        "strftime",
+        "getpid",
+        "random",
+        "randint",
+        "randrange",
+        "choice",
+        "getrandbits",
+        "urandom",
+        "token_hex",
+        "uuid1",
+        "uuid4",
+        "mkdtemp",
+        "mkstemp",
+    ]
+)
+_COMPUTED = object()
 
 
-def used_by(code: Iterable[Any], copied_modules: Collection[str]) -> Globals:
-    """Return the data that some functions and classes name in local modules, however indirectly."""
+class SentGlobal(NamedTuple):
+    """A global that a function names. With no `data`, it is to have the value that the import gives it."""
+
+    value: Any = None
+    data: bytes | None = None
+
+
+# In the caller
+
+
+def used_by(code: Iterable[Any], copied_modules: Collection[str]) -> dict[GlobalName, SentGlobal]:
+    """Return the globals that some functions and classes name in local modules, however indirectly."""
 
     def is_imported(module: Any) -> bool:
         is_users = type(module) is ModuleType and is_local(str(vars(module).get("__file__")))
         return is_users and module.__name__ not in ("__main__", *copied_modules)
 
-    found: Globals = {}
+    found: dict[GlobalName, SentGlobal] = {}
     waiting, seen = [it for each in code for it in _functions_of(each)], set[FunctionType]()
     while waiting:
         if (function := waiting.pop()) in seen or not _is_users(function):
             continue
         seen.add(function)
         names = sorted(set(_names(function.__code__)))
-        own = sys.modules.get(function.__globals__.get("__name__", ""))
-        modules = [own, *map(function.__globals__.get, names)]
-        for module in (modules := list(dict.fromkeys(filter(is_imported, modules)))):
-            assert module
+        imported = map(sys.modules.get, [function.__globals__.get("__name__", ""), *names])
+        named: list[Any] = [*imported, *map(function.__globals__.get, names)]
+        for module in (modules := list(dict.fromkeys(filter(is_imported, named)))):
             for name in filter(vars(module).__contains__, names):
                 if is_imported(value := vars(module)[name]):
                     modules += [value] * (value not in modules)
-                elif callable(value):
-                    waiting += _functions_of(value)
-                elif data := _pickled(value):
-                    found[module.__name__, name] = data
+                    continue
+                waiting += _functions_of(value)
+                if (module.__name__, name) not in found and name in (defaults := _defaults_of(module)):
+                    found[module.__name__, name] = _to_send(value, defaults[name])
     return found
 
 
@@ -58,15 +101,16 @@ def _is_users(function: FunctionType) -> bool:
 
 
 def _functions_of(value: Any) -> list[FunctionType]:
-    """Return a function, the one that it wraps, or the methods of a class."""
-    if isinstance(value, type):
-        members = [it for base in value.__mro__[:-1] for it in vars(base).values()]
-        found = [it.fget if isinstance(it, property) else it for it in members]
-    else:
-        found = [value]
-    wrapped = [inspect.getattr_static(it, "__wrapped__", None) for it in found if callable(it)]
-    plain = [it.__func__ for it in found if isinstance(it, staticmethod | classmethod)]
-    return [it for it in (*found, *wrapped, *plain) if type(it) is FunctionType]
+    """Return a function, the one that a cache wraps, or the methods of a class or of an instance's."""
+    if type(value) is FunctionType:
+        return [value]
+    if type(value) is CachedFunction:
+        return _functions_of(value.__wrapped__)
+    kind = value if issubclass(type(value), type) else type(value)
+    members = [it for base in kind.__mro__[:-1] for it in vars(base).values()]
+    inner = [it.fget for it in members if type(it) is property]
+    inner += (it.__func__ for it in members if type(it) in (staticmethod, classmethod))
+    return [it for it in (*members, *inner) if type(it) is FunctionType]
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -76,6 +120,66 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
+def _defaults_of(module: ModuleType) -> Mapping[str, Any]:
+    try:
+        return _defaults(path := str(module.__file__), os.stat(path).st_mtime_ns)
+    except (OSError, SyntaxError, ValueError):
+        return {}
+
+
+@lru_cache(256)
+def _defaults(path: str, mtime: int) -> Mapping[str, Any]:
+    """Return the literal that a module's source assigns to each global, or `_COMPUTED`."""
+    with open(path, "rb") as file:
+        waiting: list[ast.AST] = [ast.parse(file.read())]
+    found: dict[str, Any] = {}
+    volatile: set[str] = set()
+    while waiting:
+        match node := waiting.pop():
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                ast.Name(name), value=ast.expr() as value
+            ):
+                found[name] = _COMPUTED if name in found else _literal(value)
+                calls = (ast.unparse(it.func) for it in ast.walk(value) if isinstance(it, ast.Call))
+                volatile.update(name for it in calls if it.rpartition(".")[2] in _VOLATILE)
+            case ast.Name(name, ast.Store()):
+                found[name] = _COMPUTED
+            case _ if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                waiting += ast.iter_child_nodes(node)
+    return {name: value for name, value in found.items() if name not in volatile}
+
+
+def _literal(node: ast.expr) -> Any:
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return _COMPUTED
+
+
+def _to_send(value: Any, default: Any) -> SentGlobal:
+    if default is _COMPUTED:
+        is_path = type(value).__module__.startswith("pathlib")
+        pickler = portable.PortablePickler if is_path or type(value) in _SCALARS else None
+    elif type(default) in _SCALARS:  # so it can only have been assigned to
+        pickler = None if hasattr(type(value), "__del__") else portable.PortablePickler
+    else:  # the import may have filled it, with objects that must stay themselves
+        pickler = _PlainPickler
+    with suppress(Exception):  # a lock or a connection does not pickle, and the worker makes its own
+        if pickler and not _is_same(value, default):
+            pickler(file := _SmallFile()).dump(value)
+            return SentGlobal(value, file.getvalue())
+    return SentGlobal()
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and type(a) in (*_SCALARS, tuple, list, dict, set) and bool(a == b)
+
+
+class _PlainPickler(portable.PortablePickler):
+    def reducer_override(self, obj: Any) -> Any:
+        raise pickle.PicklingError
+
+
 class _SmallFile(io.BytesIO):
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > _LARGEST:
@@ -83,20 +187,30 @@ class _SmallFile(io.BytesIO):
         return super().write(data)
 
 
-def _pickled(value: Any) -> bytes | None:
-    try:
-        pickle.dump(value, file := _SmallFile(), pickle.HIGHEST_PROTOCOL)
-    except Exception:  # such as a lock or a connection, of which the worker's import makes its own
-        return None
-    return file.getvalue()
+# In a worker
 
 
-def apply(values: Globals, last: Globals) -> None:
-    """Set in this worker's modules those of `values` that differ from the `last` that the caller sent."""
-    for (module, name), data in values.items():
-        if last.get((module, name)) != data:
-            last[module, name] = data
-            with suppress(ImportError):  # the call that needs the module will say so
-                namespace = vars(import_module(module))
-                if name not in namespace or _pickled(namespace[name]) != data:  # a sentinel must stay itself
-                    namespace[name] = pickle.loads(data)
+class ReceivedGlobals:
+    """Sets what the caller sends, but only when that changes, so what an initializer or a call set stays."""
+
+    def __init__(self) -> None:
+        self._last: dict[GlobalName, bytes | None] = {}
+        self._imported: dict[GlobalName, Any] = {}  # the values that were replaced
+
+    def apply(self, sent: Mapping[GlobalName, bytes | None]) -> None:
+        for key, data in sent.items():
+            if data != self._last.get(key):
+                self._last[key] = data
+                with suppress(ImportError):  # the call that needs the module will say so
+                    self._set(key, pickle.loads(data) if data else self._imported[key])
+
+    def _set(self, key: GlobalName, value: Any) -> None:
+        namespace, name = vars(import_module(key[0])), key[1]
+        current = namespace.get(name)
+        is_container = type(current) in (dict, list, set)
+        self._imported.setdefault(key, current.copy() if current is not None and is_container else current)
+        if current is None or not is_container or type(value) is not type(current):
+            namespace[name] = value
+        elif value != current:  # other names may refer to it
+            current.clear()
+            (current.extend if type(current) is list else current.update)(value)

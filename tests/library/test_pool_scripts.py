@@ -20,9 +20,9 @@ def test_the_classes_and_decorators_of_a_script(mr):
     text = """
         import dataclasses, enum, functools, mrtree
 
-        @dataclasses.dataclass(slots=True)
+        @dataclasses.dataclass(slots=True, frozen=True)
         class Point:
-            x: int
+            x: int = 3
 
         class Planet(enum.Enum):
             EARTH = 6, 7
@@ -81,7 +81,9 @@ def test_the_methods_of_items_share_the_globals_of_the_function_and_the_initiali
 
 def test_a_call_sees_the_current_globals_of_a_local_module(mr):
     library = """
-        SCALE, MISSING, handle = 1, object(), None
+        SCALE = 1
+        MISSING = object()
+        handle = None
         def init():
             global handle
             handle = "open"
@@ -99,6 +101,37 @@ def test_a_call_sees_the_current_globals_of_a_local_module(mr):
                 print(pool.map(library.work, [1], name="named"), pool.map(lambda n: library.SCALE, [1]))
     """
     assert script(mr, text) == [f"[({scale}, 'open')] [{scale}]" for scale in (2, 3, 1)]
+
+
+def test_the_globals_that_the_caller_left_alone_stay_the_workers_own(mr):
+    library = """
+        import pathlib, time
+        DATA = pathlib.Path("a")
+        SCALE = None
+        NOW = time.time()
+        MISSING = object()
+        DEFAULTS = {"a": MISSING, "tags": {"x", "y", "z"}}
+        OPTIONS = {"n": 1}
+        get = OPTIONS.get
+        CALLBACK = None
+        def work(n):
+            print("called" * bool(NOW))
+            return SCALE, DEFAULTS["a"] is MISSING, len(OPTIONS), get("n"), str(DATA), CALLBACK.name
+    """
+    mr.write("library.py", library)
+    text = """
+        import library, mrtree
+        class Callback:
+            name = "mine"
+        def init():
+            setattr(__import__("lib" + "rary"), "SCA" + "LE", 10)
+        library.OPTIONS["n"], library.CALLBACK = 2, Callback()
+        library.DATA /= "b"
+        with mrtree.Pool(1, init) as pool:
+            print(pool.map(library.work, [1], name="named"))
+    """
+    result = "[(10, True, 1, 2, 'a/b', 'mine')]"
+    assert script(mr, text) == ["called", result] and script(mr, text) == [result]
 
 
 def test_an_edit_to_the_module_of_an_item_or_a_reloaded_one_is_seen(mr):

@@ -206,12 +206,18 @@ FORWARDED = "Content-Type: message/rfc822\nContent-Transfer-Encoding: base64\n\n
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.html", '<input value="Ann"><select><option>a<option selected>b</select>', "[Ann] [b]"),
+        ("a.html", '<input value="Ann"><select><option>a<option selected>b</select>', "[Ann] [ ] a [x] b"),
         ("a.html", "10<sup>3</sup> m<sup>2</sup>", "10^3 m2"),
         ("a.html", '<meta charset="gb2312">朱镕基'.encode("gbk"), "朱镕基"),
         ("a.html", '<meta charset="shift_jis">①'.encode("cp932"), "①"),
         ("a.rtf", r"{\rtf1 a {\shp{\*\shpinst{\sp{\sn name}{\sv 1}}{\shptxt box}}} b}", "a box b"),
         ("a.eml", MULTIPART("alternative", "\nplain", 'Content-Type: text/html\n\n<img src="a">'), "plain"),
+        (
+            "a.eml",
+            MULTIPART("alternative", "\n\xe9", "Content-Type: text/html\n\ngood").encode("cp1252"),
+            "good",
+        ),
+        ("a.mbox", "From a Mon Mar 10 09:00:00 2025\n\nhi\nFrom now until 12:30 shut\n", "until 12:30"),
         ("mail", MULTIPART("mixed", "\nsee", FORWARDED + base64.b64encode(b"\ninner").decode()), "inner"),
     ],
 )

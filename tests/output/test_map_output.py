@@ -321,5 +321,7 @@ def test_the_shards_that_another_job_left_are_removed_too(mr):
         pytest.skip("needs extended attributes")
     mr.write("in.jsonl", '{"a": "some text"}\n' * 300)
     run = "run", "same.py", "in.jsonl", "-o", "out/{shard}.jsonl"
-    mr(*run, "--shard-size=1K", "--name=one"), mr(*run, "--name=other")
-    assert os.listdir(mr.folder / "out") == ["00000.jsonl"]
+    mr(*run, "--shard-size=1K", "--name=one")
+    shutil.copy2(mr.folder / "out/00001.jsonl", mr.folder / "out/20251.jsonl")
+    mr(*run, "--name=other")
+    assert sorted(os.listdir(mr.folder / "out")) == ["00000.jsonl", "20251.jsonl"]
