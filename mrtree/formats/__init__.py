@@ -99,7 +99,7 @@ def settings(name: str, each: str, reading: Reading) -> tuple[Any, ...]:
     """Return all that decides the records of an input that has no splits, apart from its bytes."""
     from mrtree.formats.registry import name_settings
 
-    return each, *name_settings(name), *vars(reading).values(), *REVISION.values()
+    return each, *name_settings(name), *reading.chosen().items(), *REVISION.values()
 
 
 def manifest_rows(*arguments: Any) -> Any:

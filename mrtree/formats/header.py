@@ -465,7 +465,7 @@ def _name_columns(typed: dict[int, str], guess: _Guess) -> bool:
 def _header(guess: _Guess, reading: Reading, records: bool, skipped: int) -> Header:
     row, line = guess.header, skipped + guess.header.start + 1
     is_header, is_data = _has_header(reading), _is_data(guess)
-    if is_header and is_data and not reading.header:
+    if is_header and is_data and not reading.header and not _is_named(row, reading):
         raise CallError(
             f"line {line} looks like data, not like a header: "
             f"{text.shorten(guess.delimiter.join(row.cells), 60)!r}; pass --no-header or --names, or "
@@ -499,6 +499,12 @@ def _header(guess: _Guess, reading: Reading, records: bool, skipped: int) -> Hea
     return header._replace(
         repeats=repeats, columns=reading.columns, has_names=is_header or bool(reading.names)
     )
+
+
+def _is_named(row: _Row, reading: Reading) -> bool:
+    """Return whether a row holds every column that the user asked for, and those are not just positions."""
+    wanted = {name.casefold() for name in (*reading.columns, *reading.known_columns)}
+    return not all(map(str.isdigit, wanted)) and wanted <= {cell.strip().casefold() for cell in row.cells}
 
 
 def _check_fit(guess: _Guess, line: int, is_header: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 from mrtree import reducers
 from mrtree.blocks.kernel import compiled
@@ -30,28 +30,46 @@ _COMPARED_GROUPS, _NAMED_PAIRS = 1_000_000, 5
 Folded = tuple[list[Any], list[Any], list[tuple[str, int]]]  # keys, their states, and tallies
 
 
-def job(options: Options, by: str, of: str, decimal: str | None = None) -> Plan:
-    """`by` is one column or several with commas between; `decimal` is the decimal mark, `.` or `,`."""
-    if decimal not in (None, ".", ","):
-        raise UsageError(f"decimal must be . or , and not {decimal!r}")
-    groups = tuple(name.strip() for name in by.split(","))
-    stats = ColumnStats(groups, of.strip(), decimal)
-    plan = compile_job(Job(stats.measure, reducers.stats, each="record", key_names=groups), options)
-    stage = replace(plan.stages[0], bulk=stats.measure_batch if _KERNEL and not options.each else None)
-    return replace(plan, stages=(stage,), review=similar_groups)
+def job(by: str, of: str, decimal: str | None = None) -> Job[Any, Any]:
+    """Return `stats` as a plain job, for `mrtree.run`.
+
+    `by` is one column or several with commas between; `decimal` is the decimal mark, `.` or `,`.
+    """
+    return ColumnStats.parse(by, of, decimal).job()
+
+
+def plan(options: Options, by: str, of: str, decimal: str | None = None) -> Plan:
+    """Return `stats` as the command line runs it: with the kernel's parser, and a review of the groups."""
+    stats = ColumnStats.parse(by, of, decimal)
+    plain = compile_job(stats.job(), options)
+    stage = replace(
+        plain.stages[0],
+        bulk=stats.measure_batch if _KERNEL and not options.each else None,
+        reading=replace(plain.stages[0].reading, known_columns=stats.columns),
+    )
+    return replace(plain, stages=(stage,), review=similar_groups)
 
 
 class ColumnStats:
     """Maps records to (group, number) pairs one by one or, in the kernel, folds a whole batch."""
 
     def __init__(self, by: Sequence[str], of: str, decimal: str | None) -> None:
-        self._wanted, self._of, self._decimal = (*by, of), of, decimal
+        self.columns, self._of, self._decimal = (*by, of), of, decimal
+
+    @classmethod
+    def parse(cls, by: str, of: str, decimal: str | None) -> Self:
+        if decimal not in (None, ".", ","):
+            raise UsageError(f"decimal must be . or , and not {decimal!r}")
+        return cls([name.strip() for name in by.split(",")], of.strip(), decimal)
+
+    def job(self) -> Job[Any, Any]:
+        return Job(self.measure, reducers.stats, each="record", key_names=self.columns[:-1])
 
     def measure(self, record: dict[str, Any]) -> Iterator[tuple[Any, int | float]]:
         try:
-            *key, cell = map(record.__getitem__, self._wanted)
+            *key, cell = map(record.__getitem__, self.columns)
         except KeyError:
-            *key, cell = map(record.__getitem__, _columns(self._wanted, tuple(record)))
+            *key, cell = map(record.__getitem__, _columns(self.columns, tuple(record)))
         if (number := self._number(cell)) is None:
             context.tally(MISSING)
             return
@@ -83,7 +101,7 @@ class ColumnStats:
         return keys, states, [(MISSING, missing)] if missing else []
 
     def _fold_cells(self, cells: Cells) -> Any:
-        names = _columns(self._wanted, tuple(name for name in cells.names if name is not None))
+        names = _columns(self.columns, tuple(name for name in cells.names if name is not None))
         *by, of = map(cells.names.index, names)
         semicolons, decimal = context.current.get().delimiter == ";", self._decimal
         point, comma = decimal != ",", decimal == "," or (semicolons and not decimal)
@@ -95,7 +113,7 @@ class ColumnStats:
     def _fold_arrow(self, table: Any) -> Any:
         import pyarrow as pa
 
-        *by, of = map(table.column, _columns(self._wanted, tuple(table.schema.names)))
+        *by, of = map(table.column, _columns(self.columns, tuple(table.schema.names)))
         if pa.types.is_signed_integer(of.type) or of.type in (pa.float32(), pa.float64()):
             wide = pa.int64() if pa.types.is_integer(of.type) else pa.float64()
             of = of if of.type == wide else of.cast(wide)

@@ -106,13 +106,14 @@ def _described(plan: Plan, spec: JobSpec, sources: ModuleSources) -> Plan:
     if spec.kind in ("file", "pipeline"):
         folder = os.path.dirname(path_and_name(spec.target)[0])
     first, parameters = plan.stages[0], {} if spec.kind == "shell" else spec.settings
-    encoding, delimiter, *layout = vars(first.reading).values()
+    layout = first.reading.chosen()
+    encoding, delimiter = layout.pop("encoding", None), layout.pop("delimiter", None)
     dependencies: list[Dependency] = [
         *(Value(f"the parameter {name}", value) for name, value in parameters.items()),
         *(FileDependency(f"the file {path}", path, folder) for path in plan.depends),
         *map(Variable, plan.env),
         Value("the reading options", (first.each, encoding, delimiter)),
-        *([Value("the table options", layout)] if any(it not in (None, ()) for it in layout) else ()),
+        *([Value("the table options", list(layout.items()))] if layout else ()),
     ]
     return replace(
         plan,
@@ -146,7 +147,8 @@ def _build(spec: JobSpec, options: Options, sources: ModuleSources) -> Plan:
             found = pickle.loads(spec.payload)
             found = found if isinstance(found, Job) else found(options)
         case "builtin":
-            found = import_module(f"mrtree.jobs.{spec.target}").job
+            module = import_module(f"mrtree.jobs.{spec.target}")
+            found = getattr(module, "plan", module.job)
         case _:
             found = _from_file(spec, sources)
     if not isinstance(found, Job | Plan):

@@ -188,7 +188,7 @@ class Destination:
                 made[final] = os.path.join(folder, f"file-{number}")
                 files.write_new(made[final], chunks, like=None if is_url(path) else final)
                 if self.is_sharded:  # a job with other parameters, and so another store, may write here next
-                    mark(made[final], path, final)
+                    mark(made[final], os.path.basename(path), final)
             if is_url(path):
                 from mrtree.output import remote
 
@@ -226,7 +226,7 @@ def remove_later_shards(pattern: str, written: int, is_own: Callable[[str], bool
     """Remove the shards that an earlier, larger result left. Return any others with such names."""
     current, others = {shard_path(pattern, number) for number in range(written)}, []
     for path in reversed([it for it in existing_shards(pattern) if it not in current]):
-        if not (is_own(path) or is_marked(path, pattern)):
+        if not (is_own(path) or is_marked(path, os.path.basename(pattern))):
             others.append(path)
         elif is_url(path):
             from mrtree.output import remote

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from mrtree.store.database import Database
 
 PREFIX = b"W"
-_MARK = "user.mrtree.stamp"  # an extended attribute
 
 
 class Receipt(NamedTuple):
@@ -72,22 +71,25 @@ def stamp_of(path: str) -> str | None:
     return f"{found.st_size} {found.st_mtime_ns}"
 
 
-def mark(path: str, pattern: str, final: str) -> None:
-    """Note on a local shard itself that mrtree wrote it, for any job to see, if that can be done."""
+def mark(path: str, owner: str, final: str) -> None:
+    """Note on a local file itself who wrote it, for runs that lack its receipt, if that can be done.
+
+    `owner` is a job's id or the name of a `{shard}` pattern, and `final` is the path that the file will have.
+    """
     with suppress(OSError, AttributeError):  # only Linux has this function
-        os.setxattr(path, _MARK, _mark(stamp_of(path), pattern, final))
+        os.setxattr(path, _attribute(owner), cache_key(stamp_of(path), os.path.basename(final)))
 
 
-def is_marked(path: str, pattern: str) -> bool:
-    """Return whether a file is a shard of this pattern, with the name and stamp that it was written with."""
+def is_marked(path: str, owner: str) -> bool:
+    """Return whether `owner` wrote a file, and it still has the name and stamp that it was written with."""
     try:
-        return os.getxattr(path, _MARK) == _mark(stamp_of(path), pattern, path)
+        return os.getxattr(path, _attribute(owner)) == cache_key(stamp_of(path), os.path.basename(path))
     except (OSError, AttributeError):
         return False
 
 
-def _mark(stamp: str | None, pattern: str, path: str) -> bytes:
-    return cache_key(stamp, os.path.basename(pattern), os.path.basename(path))
+def _attribute(owner: str) -> str:
+    return "user.mrtree." + cache_key(owner).hex()
 
 
 def written_by(database: Database) -> Callable[[str], bool]:

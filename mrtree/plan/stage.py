@@ -61,12 +61,17 @@ class Reading:
     columns: tuple[str, ...] = ()
     sheet: str | None = None
     rows: int | None = None  # of an Arrow batch
+    known_columns: tuple[str, ...] = ()  # that the job asks for by name, which helps to recognize a header
 
     def given(self, source: object) -> Reading:
         """Return these settings with those that a `Job` or `Options` sets."""
         found = ((it.name, getattr(source, it.name, None)) for it in fields(self))
         chosen: dict[str, Any] = {name: value for name, value in found if value not in (None, ())}
         return replace(self, **chosen)
+
+    def chosen(self) -> dict[str, Any]:
+        """Return the settings that are not left to the reader. Cache keys use these alone."""
+        return {name: value for name, value in vars(self).items() if value not in (None, ())}
 
 
 @frozen

@@ -15,7 +15,7 @@ from mrtree.output import Destination, ResultRows, write_atomically
 from mrtree.output.destination import SHARD, existing_shards, printable_bytes, raw_bytes, remove_later_shards
 from mrtree.output.files import is_stream, write_stdout
 from mrtree.output.parts import EncodingWorkers, Layout, encode_whole
-from mrtree.output.receipts import Receipt, stamp_of, written_by
+from mrtree.output.receipts import Receipt, mark, stamp_of, written_by
 from mrtree.runs.summary import missing_file
 from mrtree.sources.urls import is_url
 from mrtree.text import count, printable
@@ -64,7 +64,10 @@ def deliver(
     `database` has the receipts of the job's files, and gets the new ones unless it `is_read_only`.
     """
 
+    paths: list[str] = []
+
     def keep(receipts: Sequence[Receipt]) -> None:
+        paths.extend(receipt.path for receipt in receipts)
         if not is_read_only:
             for receipt in receipts:
                 database.put(receipt.address, receipt.dump())
@@ -85,6 +88,8 @@ def deliver(
     written = 0
     with suppress(BrokenPipeError):  # `| head` has seen all that it wants
         written = to.write(result, helpers, keep)
+    for path in paths:  # the job's store may be temporary, or be removed
+        mark(path, record.id, path)
     others = remove_later_shards(to.path, written, written_by(database)) if to.path and to.is_sharded else []
     if note and not missing:
         _remove_note(note)

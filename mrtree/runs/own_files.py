@@ -1,9 +1,9 @@
-"""The rule that no output replaces an input, unless the store says that this job wrote that very file."""
+"""The rule that no output replaces an input, unless this job wrote that very file."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from mrtree.text import printable
 
 if TYPE_CHECKING:
     from mrtree.output.map_output import MapOutputCheck
+    from mrtree.output.receipts import Receipt
     from mrtree.runs.scan import Dropper
 
 _WRITING_TIME = 3600  # seconds after its last record in which release 0.1 may have finished its output
@@ -33,20 +34,23 @@ class OwnFiles:
         self._files = job.loaded.plan.stages[0].map_output
         self._check: MapOutputCheck | None = None
         first = job.loaded.plan.stages[0]
+        if before:
+            for receipt in _format_1_receipts(before):  # that record is about to be replaced
+                database.put(receipt.address, receipt.dump())
         if job.manifest and job.output and before and formats.mode(first.each).reads_files:
             refuse_listed(database, before, job.output)
         if first.value_files and job.output and os.path.isfile(job.output):
             values = records.read_manifest(database, job.manifest) if job.manifest else job.arguments
             for name in set(chain.from_iterable(map(first.value_files, values))):
                 if os.path.isfile(name) and os.path.samefile(name, job.output):
-                    _refuse_unless_written(database, before, os.path.abspath(job.output))
+                    _refuse_unless_written(database, job.id, before, os.path.abspath(job.output))
 
     def refuse_to_replace(self, outputs_found: Iterable[str]) -> None:
         """Raise if an output that the listing met among the inputs is not the job's own."""
         outputs = delivery.output_paths(self._job.output) if self._job.output and outputs_found else ()
         for path in outputs_found:
             if path in outputs:
-                _refuse_unless_written(self._database, self._before, path)
+                _refuse_unless_written(self._database, self._job.id, self._before, path)
 
     @property
     def dropper(self) -> Dropper | None:
@@ -97,17 +101,15 @@ def refuse_listed(database: Database, record: JobRecord, output: str) -> None:
         if name.rpartition("/")[2] in lasts and (
             path := targets.get(resolved(name if is_url(name) else os.path.join(record.folder, name)))
         ):
-            _refuse_unless_written(database, record, path)
+            _refuse_unless_written(database, record.id, record, path)
 
 
-def _refuse_unless_written(database: Database, record: JobRecord | None, path: str) -> None:
+def _refuse_unless_written(database: Database, id: str, record: JobRecord | None, path: str) -> None:
     from mrtree.output import receipts
 
-    if receipts.written_by(database)(path):
+    if receipts.written_by(database)(path) or receipts.is_marked(path, id):
         return
-    if record and _written_by_format_1(record, path):
-        receipt = receipts.Receipt(path, receipts.stamp_of(path) or "")  # that record is about to be replaced
-        database.put(receipt.address, receipt.dump())
+    if record and any(resolved(it.path) == resolved(path) for it in _format_1_receipts(record)):
         return
     shown = path if "://" in path or os.path.relpath(path).startswith("..") else os.path.relpath(path)
     raise UsageError(
@@ -116,11 +118,13 @@ def _refuse_unless_written(database: Database, record: JobRecord | None, path: s
     )
 
 
-def _written_by_format_1(record: JobRecord, path: str) -> bool:
-    """Return whether this is the output of a run of release 0.1, which kept no receipts."""
-    if record.format > 1 or not (output := record.options.get("output")) or not os.path.exists(path):
-        return False
-    written = (
-        os.path.realpath(os.path.join(record.folder, it)) for it in (output, summary.missing_file(output))
-    )
-    return os.path.realpath(path) in written and os.path.getmtime(path) < record.updated + _WRITING_TIME
+def _format_1_receipts(record: JobRecord) -> Iterator[Receipt]:
+    """Yield receipts for the output of a run of release 0.1, which kept none."""
+    if record.format > 1 or not (output := record.options.get("output")):
+        return
+    from mrtree.output.receipts import Receipt, stamp_of
+
+    for name in output, summary.missing_file(output):
+        path = os.path.abspath(os.path.join(record.folder, name))
+        if os.path.isfile(path) and os.path.getmtime(path) < record.updated + _WRITING_TIME:
+            yield Receipt(path, stamp_of(path) or "")

@@ -9,6 +9,8 @@ import pytest
 from support.calls import NOTE_CALL, take_calls
 from support.cli import wait_for
 
+import mrtree
+from mrtree.jobs import wordcount
 from mrtree.store import addresses, opening
 
 HEAD = (
@@ -184,6 +186,21 @@ def test_an_output_replaces_no_input_but_the_jobs_own_last_output(mr, others):
     mr.write("in/out.jsonl", "edited by hand")
     mr(*run, code=2)
     assert data.read_text() == "mine" and (mr.folder / "in/out.jsonl").read_text() == "edited by hand"
+
+
+@pytest.mark.skipif(not hasattr(os, "setxattr"), reason="needs extended attributes")
+def test_a_job_knows_its_own_output_without_its_store(mr):
+    mr.write("in/a.txt", "word")
+    run = "run", "wordcount", "in", "--name=job", "-o", "in/out.jsonl"
+    mr(*run), mr("rm", "job"), mr(*run)
+    mr("result", "job", "-o", "in/out.jsonl", "--top=1")
+    assert "1 input," in mr(*run).stderr
+    mr("run", "wordcount", "in", "--name=other", "-o", "in/out.jsonl", code=2)
+
+    output = mr.folder / "in/out.jsonl"
+    output.unlink()
+    for _ in range(2):
+        assert dict(mrtree.run(wordcount.job, mr.folder / "in", output=output, workers=1)) == {"word": 1}
 
 
 def test_a_job_that_is_killed_while_its_inputs_are_listed_resumes(mr):

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import mrtree
 from mrtree import reducers
 from mrtree.blocks.kernel import compiled
 from mrtree.errors import CallError
 from mrtree.formats import Batch, Cells
 from mrtree.jobs import numerals
-from mrtree.jobs.stats import ColumnStats, similar_groups
+from mrtree.jobs.stats import ColumnStats, job, similar_groups
 from mrtree.sources.items import ListedItems
 from mrtree.worker import context
 
@@ -122,6 +123,20 @@ def test_what_pandas_reads_as_missing_is_left_out_and_counted_on_every_run(mr):
         done = mr("run", "stats", "in.csv", "--set=by=city", "--set=of=kg", "--name=job", env=env)
         assert json.loads(done.stdout)["value"] == {"count": 2, "sum": 8, "min": 3, "max": 5, "mean": 4.0}
         assert "9 missing cells" in done.stderr
+
+
+def test_a_row_of_numbers_is_the_header_if_it_has_the_columns_that_are_asked_for(mr):
+    mr.write("in.csv", "host,200,404\na,1,2\na,3,4\n")
+    assert (
+        json.loads(mr("run", "stats", "in.csv", "--set=by=Host", "--set=of=404").stdout)["value"]["sum"] == 6
+    )
+    mr.write("bare.csv", "2,1\n1,5\n1,7\n")
+    assert "looks like data" in mr("run", "stats", "bare.csv", "--set=by=1", "--set=of=2", code=3).stderr
+
+
+def test_stats_is_also_a_job_for_the_library(mr):
+    table = mr.write("in.csv", "city,kg\nOslo,3\nOslo,5\n")
+    assert mrtree.run(job("city", "kg"), table, workers=1)["Oslo"]["mean"] == 4
 
 
 def test_typed_values_are_read_as_their_text_would_be():
