@@ -37,7 +37,10 @@ def print_error(error: MrtreeError | OSError) -> None:
 
 def message_of(error: MrtreeError | OSError) -> str:
     if isinstance(error, OSError) and error.strerror:
-        return f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else error.strerror
+        from mrtree.store.limits import cause
+
+        reason = cause(error.errno) or error.strerror
+        return f"{os.fsdecode(error.filename)}: {reason}" if error.filename else reason
     return str(error)
 
 

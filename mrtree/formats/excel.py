@@ -25,7 +25,8 @@ from mrtree.formats.batches import (
     Split,
     gather,
 )
-from mrtree.formats.header import Header, find_sheet_header, trimmed
+from mrtree.formats.header import Header, find_sheet_header, unique_names
+from mrtree.formats.header_evidence import trimmed
 from mrtree.formats.protocol import Request, library
 from mrtree.formats.rows import CsvReader
 
@@ -46,7 +47,7 @@ class _Sheet(NamedTuple):
 
 def split(request: Request) -> list[Split]:
     sheet = _sheet(request)
-    layout = request.layout("excel", [sheet.name, sheet.line, sheet.header])
+    layout = request.layout("excel", [sheet.name, sheet.line, sheet.header, request.reading.decimal])
     return [
         Split(0, request.input.size, sheet.line + 1, len(sheet.rows), sheet.digest, layout, sheet.left_out)
     ]
@@ -54,15 +55,15 @@ def split(request: Request) -> list[Split]:
 
 def read(request: Request, split: Split | None, first: int, stop: float) -> Opened:
     sheet = _sheet(request)
-    batches = _batches(sheet, 0 if split else sheet.line, first, stop)
+    batches = _batches(sheet, 0 if split else sheet.line, first, stop, request.reading.decimal)
     return Opened(batches, left_out=() if split else sheet.left_out)
 
 
-def _batches(sheet: _Sheet, offset: int, first: int, stop: float) -> Iterator[Batch]:
+def _batches(sheet: _Sheet, offset: int, first: int, stop: float, decimal: str | None) -> Iterator[Batch]:
     reader, header = CsvReader(sheet.header, None), sheet.header
 
     def record(values: list[Any]) -> Any:
-        cells = list(map(_cell, values))
+        cells = list(map(_cell_with_comma if decimal == "," else _cell, values))
         if _is_comment(cells, header.comment):
             return LeftOut(COMMENT)
         if header.repeats and trimmed(cells) == header.repeats:
@@ -103,7 +104,18 @@ def _load(request: Request) -> _Sheet:
         cells = list(map(_cell, values))
         left_out[COMMENT if _is_comment(cells, reading.comment) else TITLE if any(cells) else EMPTY] += 1
     line, header = skipped + header.lines, header._replace(comment=reading.comment)
+    if None in header.names and not reading.names:
+        header = _with_sparse_columns(header, rows[line:])
     return _Sheet(name, header, rows[line:], line, tuple(left_out.items()), xxh3_128_digest(data))
+
+
+def _with_sparse_columns(header: Header, rows: list[list[Any]]) -> Header:
+    """Keep each nameless column that has data anywhere, such as one remark beside the table."""
+    names = [
+        "" if name is None and any(_cell(row[at]).strip() for row in rows if at < len(row)) else name
+        for at, name in enumerate(header.names)
+    ]
+    return header._replace(names=tuple(unique_names(names)))
 
 
 def _rows(data: bytes, wanted: str | None) -> tuple[str, list[list[Any]]]:
@@ -144,6 +156,10 @@ def _choose(book: Any, wanted: str | None) -> Any:
     if len(filled) > 1:
         raise CallError(f"several sheets have data: {listed([it.name for it in filled])}; pass --sheet")
     return filled[0] if filled else None
+
+
+def _cell_with_comma(value: Any) -> str:
+    return _cell(value).replace(".", ",") if type(value) is float else _cell(value)
 
 
 def _cell(value: Any) -> str:

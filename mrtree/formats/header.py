@@ -19,21 +19,26 @@ from typing import Any, NamedTuple
 from mrtree import text
 from mrtree.errors import CallError
 from mrtree.formats.framing import LIMIT, Quoting
+from mrtree.formats.header_evidence import (
+    TITLE_ROWS,
+    Guess,
+    Row,
+    best_guess,
+    first_rows,
+    guess_header,
+    has_figures,
+    holds_figures,
+    is_prose,
+    labels_figures,
+    may_be_one_column,
+    shape_of,
+    starts_with_data,
+    trimmed,
+)
 from mrtree.plan.stage import Reading
 
-_SAMPLE_ROWS = 100
-_TITLE_ROWS = 20
 _SEP = re.compile(r'\s*"?sep=([^"\r\n])"?[,;\t ]*\r*\n', re.IGNORECASE)
 _HASH_LINES = re.compile(r"(?:[ \t\r]*\n|#.*\n)*")
-_FIGURE = re.compile(r"\s*(?!(19|20)\d\d\s*$)[-+$€£]?\d[\d.,:/ T-]*%?\s*")  # a year may name a column
-_YEAR = re.compile(r"(19|20)\d\d")
-_MISSING = frozenset(["", "-", "?", ".", "na", "n/a", "nan", "null", "none", "#n/a", "\\n"])
-_SHAPE = re.compile(
-    r"(?P<number>(?:(?:^| +)[-+$€£]{0,2}(?>\d[\d.,']*|\.\d+)(e[-+]?\d+)?)+ ?[%€]?)"
-    r"|(?P<time>\d{1,4}[-/:]\d\d?([-/:]\d{1,4})?([t .,][\d:.,]+)?( ?([ap]m|z|utc|[-+][\d:]+))?)"
-    r"|(?P<truth>true|false)|(?P<address>[^@\s]+@[^@\s.]+\.\S+|https?://\S+|[\da-f]{8}(-[\da-f]{4}){3}-\S{12})",
-    re.IGNORECASE,
-)
 
 
 class Header(NamedTuple):
@@ -70,43 +75,6 @@ def dialect(quote: str | None, escape: str | None) -> dict[str, Any]:
     }
 
 
-def trimmed(cells: Iterable[str]) -> tuple[str, ...]:
-    """Return cells as they are compared with `Header.repeats`: without padding, or empty ones at the end."""
-    bare = [cell.strip(" \t") for cell in cells]
-    while bare and not bare[-1]:
-        bare.pop()
-    return tuple(bare)
-
-
-class _Row(NamedTuple):
-    cells: list[str]
-    filled: int  # its width without the empty cells at its end
-    start: int  # how many lines lie above it
-    end: int  # the number of its last line
-    gap: bool  # an empty row lies above it
-
-
-class _Guess(NamedTuple):
-    """One way to read the first rows."""
-
-    delimiter: str
-    header: _Row
-    body: list[_Row]
-
-    @property
-    def fit(self) -> float:
-        """The share of rows that are as wide as the header."""
-        return (1 + sum(map(self.fits, self.body))) / (1 + len(self.body))
-
-    def fits(self, row: _Row) -> bool:
-        return len(row.cells) >= self.header.filled and row.filled <= len(self.header.cells)
-
-    def below(self, column: int) -> list[str]:
-        """Return the cells under a header cell, apart from missing ones and those of a repeated header."""
-        rows = (row.cells for row in self.body if column < len(row.cells) and row.cells != self.header.cells)
-        return [cell for row in rows if (cell := row[column].strip()).lower() not in _MISSING]
-
-
 def find_header(head: str, reading: Reading, usual: str, records: bool, skipped: int = 0) -> Header | None:
     """Return the layout of a table from its first lines, or None if they hold no row.
 
@@ -134,8 +102,8 @@ def find_header(head: str, reading: Reading, usual: str, records: bool, skipped:
 
 def find_sheet_header(cells: Iterable[list[str]], reading: Reading, skipped: int) -> Header | None:
     """Return the layout of rows that are already cut into cells, or None if all are empty."""
-    rows = _numbered((row, number) for number, row in enumerate(cells, 1))
-    guess = _guess(",", rows, _may_have_titles(reading))
+    rows = first_rows((row, number) for number, row in enumerate(cells, 1))
+    guess = guess_header(",", rows, _may_have_titles(reading))
     return guess and _header(guess, reading, True, skipped)
 
 
@@ -145,9 +113,9 @@ def find_named_header(head: str, name: str, usual: str) -> Header | None:
     guesses = []
     for delimiter in sample.delimiters:
         rows = sample.rows(delimiter, spaced=True)
-        for at, row in enumerate(rows[:_TITLE_ROWS]):
+        for at, row in enumerate(rows[:TITLE_ROWS]):
             if name in (cell.strip().lower() for cell in row.cells):
-                guesses.append(_Guess(delimiter, row, rows[at + 1 :]))
+                guesses.append(Guess(delimiter, row, rows[at + 1 :]))
                 break
     if not guesses:
         return None
@@ -166,9 +134,9 @@ def is_plainly_a_table(head: str) -> bool:
     header, names = guess.header, [name for name in _names(guess) if name is not None]
     if header.filled < 2 or guess.fit < 1 or any(cell[:1].isdigit() for cell in header.cells):
         return False
-    if len(set(names)) < len(names) or _is_data(guess):
+    if len(set(names)) < len(names) or starts_with_data(guess):
         return False
-    return header.filled > 2 or any(map(_has_figures, guess.body))
+    return header.filled > 2 or any(map(has_figures, guess.body))
 
 
 def _has_header(reading: Reading) -> bool:
@@ -210,21 +178,21 @@ class _Sample:
         options = dialect(self.quote, self.escape)
         return csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=strict, **options)
 
-    def rows(self, delimiter: str, spaced: bool = False) -> list[_Row]:
+    def rows(self, delimiter: str, spaced: bool = False) -> list[Row]:
         reader = self._reader(io.StringIO(self._read), delimiter, spaced)
-        return _numbered((cells, reader.line_num) for cells in reader)
+        return first_rows((cells, reader.line_num) for cells in reader)
 
-    def best(self, start: int = 0, titles: bool = True) -> _Guess | None:
+    def best(self, start: int = 0, titles: bool = True) -> Guess | None:
         """Return the best reading of the lines from the character at `start` on."""
         self._read = _blanked(self._head, start)
-        guesses = [_guess(mark, self.rows(mark), titles and self._titles) for mark in self.delimiters]
+        guesses = [guess_header(mark, self.rows(mark), titles and self._titles) for mark in self.delimiters]
         found = [guess for guess in guesses if guess]
         if not found or (None in guesses and not self._one_name):  # there is nothing but delimiters
             return None
-        best = _best(found, self._usual)
+        best = best_guess(found, self._usual)
         if self._one_name and best.header.filled < 2:
             return found[0]
-        if not self._given and _may_be_one_column(best, found[0]):
+        if not self._given and may_be_one_column(best, found[0]):
             raise CallError(
                 f"line {self._skipped + found[0].header.end} may be a title, or the header of one column "
                 f"whose cells hold {best.delimiter!r}; pass --delimiter {best.delimiter!r} or "
@@ -232,7 +200,7 @@ class _Sample:
             )
         return best
 
-    def below_comments(self) -> _Guess | None:
+    def below_comments(self) -> Guess | None:
         """Return the best reading where the first lines may start with `#`.
 
         Such lines are comments, unless the last is the header, as NumPy and many other programs write it.
@@ -248,20 +216,20 @@ class _Sample:
             return self.best()
         if not below or not own or own.fit <= 0.5 or own.header.filled == 1 < below.header.filled:
             return self.best(block.end())
-        if _has_figures(below.header) or _is_data(below):
-            return self.best(0 if _has_figures(own.header) else last)
-        is_sentence = block[0].startswith("# ", last) and (own.header.filled == 1 or _is_prose(own.header))
-        is_sentence = is_sentence and not _is_prose(below.header)
-        if is_sentence and _labels_figures(below):
+        if has_figures(below.header) or starts_with_data(below):
+            return self.best(0 if has_figures(own.header) else last)
+        is_sentence = block[0].startswith("# ", last) and (own.header.filled == 1 or is_prose(own.header))
+        is_sentence = is_sentence and not is_prose(below.header)
+        if is_sentence and labels_figures(below):
             return self.best(block.end())
-        if is_sentence or _labels_figures(below):
+        if is_sentence or labels_figures(below):
             raise CallError(
                 f"line {self._skipped + own.header.end} may be a comment or the header; pass --comment '#', "
                 f"or --skip {self._skipped + own.header.start} if it is the header"
             )
         return self.best()
 
-    def without_spaces(self, guess: _Guess) -> tuple[_Guess, bool]:
+    def without_spaces(self, guess: Guess) -> tuple[Guess, bool]:
         """Read the rows again if a space follows each delimiter of the header. Say whether it does."""
         rows = [guess.header] if self._has_header else [guess.header, *guess.body]
         cells = [cell for row in rows for cell in row.cells[1:]]
@@ -269,9 +237,11 @@ class _Sample:
             return guess, False
         if not any(cells if self._has_header else map(str.strip, cells)):
             return guess, False
-        return _guess(guess.delimiter, self.rows(guess.delimiter, spaced=True), self._titles) or guess, True
+        return guess_header(
+            guess.delimiter, self.rows(guess.delimiter, spaced=True), self._titles
+        ) or guess, True
 
-    def check_quotes(self, guess: _Guess) -> None:
+    def check_quotes(self, guess: Guess) -> None:
         """Raise if an unclosed quote has taken the rows below it into the header."""
         if any("\n" in cell for cell in guess.header.cells):
             lines = islice(io.StringIO(self._read), guess.header.end)
@@ -283,7 +253,7 @@ class _Sample:
                     "pass --quote none"
                 ) from None
 
-    def has_row_names(self, guess: _Guess) -> bool:
+    def has_row_names(self, guess: Guess) -> bool:
         """Return whether this is what R's `write.table` gives: each row has a quoted name, but no header."""
         width, body = len(guess.header.cells), guess.body
         if not body or any(len(row.cells) != width + 1 for row in body) or not self.quote:
@@ -299,178 +269,24 @@ def _blanked(head: str, end: int) -> str:
     return "\n" * head.count("\n", 0, end) + head[end:]
 
 
-def _unless_refused(guess: Callable[[], _Guess | None]) -> _Guess | None:
+def _unless_refused(guess: Callable[[], Guess | None]) -> Guess | None:
     try:
         return guess()
     except CallError:
         return None
 
 
-def _numbered(table: Iterable[tuple[list[str], int]]) -> list[_Row]:
-    """Return the first rows that are not empty, from cells and the number of their last line."""
-    rows, gap, start = [], False, 0
-    for cells, end in table:
-        filled = len(cells)
-        while filled and not cells[filled - 1].strip():
-            filled -= 1
-        if filled:
-            rows.append(_Row(cells, filled, start, end, gap))
-        gap, start = not filled, end
-        if len(rows) == _SAMPLE_ROWS:
-            break
-    return rows
-
-
-# Which row is the first of the table, and which delimiter parts its cells
-
-
-def _guess(delimiter: str, rows: list[_Row], titles: bool) -> _Guess | None:
-    if not rows:
-        return None
-    lengths = Counter(len(row.cells) for row in rows)
-    wide = [length for length in lengths if length > 1] or [1]
-    length = max(wide, key=lambda length: (lengths[length], length))
-    width = max(row.filled for row in rows if len(row.cells) == length)
-    at = next(at for at, row in enumerate(rows) if row.filled >= width and not _is_caption(rows, at))
-    table = _Guess(delimiter, rows[at], rows[at + 1 :])
-    if titles and 0 < at <= _TITLE_ROWS and _are_titles(rows[:at], table):
-        return table
-    return _Guess(delimiter, rows[0], rows[1:])
-
-
-def _is_prose(row: _Row) -> bool:
-    return row.filled > 1 and all(cell[:1] == " " for cell in row.cells[1 : row.filled])
-
-
-def _has_figures(row: _Row) -> bool:
-    return any(map(_FIGURE.fullmatch, row.cells))
-
-
-def _is_caption(rows: list[_Row], at: int) -> bool:
-    """Return whether this is a title such as `Sales, by month` that happens to be as wide as the table."""
-    if at + 1 == len(rows) or not _is_prose(rows[at]):
-        return False
-    below = rows[at + 1]
-    return below.gap and below.filled >= rows[at].filled and not (_is_prose(below) or _has_figures(below))
-
-
-def _are_titles(above: list[_Row], table: _Guess) -> bool:
-    header = table.header
-    if _has_figures(header) or table.fit <= 0.5 or not table.body:
-        return False
-    if any(row.filled > 1 and _FIGURE.fullmatch(row.cells[0]) for row in above):
-        return False
-    if header.gap:  # but not another table, above this one
-        return sum(row.filled > 2 and not _is_prose(row) for row in above) < 2
-    if any(row.filled * 2 > header.filled and not _is_prose(row) for row in above):
-        return False
-    if any(map(_has_figures, table.body)) or any(row.gap or row.filled < len(row.cells) for row in above):
-        return True
-    # All is text, so this may be one column whose values hold the delimiter.
-    return " " in above[0].cells[0].strip() and table.fit == 1 and not _is_prose(header)
-
-
-def _best(guesses: list[_Guess], usual: str) -> _Guess:
-    wide = [guess for guess in guesses if len(guess.header.cells) > 1]
-    if not wide:
-        return guesses[0]
-    fit = max(guess.fit for guess in wide)
-    best, *rivals = (guess for guess in wide if guess.fit == fit)
-    rivals = [rival for rival in rivals if rival.delimiter != "|" or rival.header.start < best.header.start]
-    if rivals and not (best.delimiter == usual == "\t" and best.header.start <= rivals[0].header.start):
-        raise CallError(
-            f"its columns may be separated by {best.delimiter!r} or by {rivals[0].delimiter!r}; "
-            "pass --delimiter"
-        )
-    return best
-
-
-def _may_be_one_column(best: _Guess, usual: _Guess) -> bool:
-    """Return whether the title that `best` passes over may be the header of a valid table of one column."""
-    if best.header.start <= usual.header.start:
-        return False
-    is_tidy = best.fit > 0.9 and all(map(str.strip, best.header.cells[: max(2, best.header.filled)]))
-    if is_tidy and (best.header.gap or best.delimiter == "\t"):
-        return False
-    first = usual.header.cells
-    if len(first) > 1 or usual.fit < 1 or first[0].endswith(best.delimiter) or first[0].startswith("#"):
-        return False
-    return not any(_holds_figures(best.below(column)) for column in range(best.header.filled))
-
-
-# Whether that row is a header
-
-
-def _shape(cell: str) -> str:
-    match = _SHAPE.fullmatch(cell) if len(cell) < 5000 else None
-    return (match and match.lastgroup) or "text"
-
-
-def _holds_figures(cells: list[str]) -> bool:
-    return bool(cells) and sum(_shape(cell) in ("number", "time") for cell in cells) * 5 >= len(cells) * 4
-
-
-def _labels_figures(guess: _Guess) -> bool:
-    """Return whether a word in the first row stands above a column of numbers or dates."""
-    return any(
-        cell.lower() not in _MISSING and _shape(cell) == "text" and _holds_figures(guess.below(column))
-        for column, cell in enumerate(map(str.strip, guess.header.cells))
-    )
-
-
-def _is_data(guess: _Guess) -> bool:
-    """Return whether the first row is plainly data: each cell is like those below, and not all are words."""
-    cells = [cell.strip() for cell in guess.header.cells]
-    typed: dict[int, str] = {}
-    recurring = 0
-    for column, cell in enumerate(cells):
-        if cell.lower() in _MISSING:
-            continue
-        shape, below = _shape(cell), guess.below(column)
-        if below and shape != "text" and not any(_shape(other) == shape for other in below):
-            return False
-        if shape == "text" and below and sum(_shape(other) == shape for other in below) * 4 < len(below):
-            return False
-        if shape != "text":
-            typed[column] = cell
-        recurring += below.count(cell) > 1
-    if not typed:
-        return recurring > 1
-    return not _name_columns(typed, guess)
-
-
-def _name_columns(typed: dict[int, str], guess: _Guess) -> bool:
-    """Return whether the numbers in a first row are names: years, 0 to n, or the labels of a matrix."""
-    index = guess.below(0)
-    if not guess.header.cells[0].strip() and 1 < len(guess.body) == len(set(index)):
-        return True
-    if not all(cell.isascii() and cell.isdigit() and len(cell) < 9 for cell in typed.values()):
-        return False
-    numbers = [int(cell) for cell in typed.values()]
-    below = [cell for column in typed for cell in guess.below(column)]
-    in_order = len(set(numbers)) == len(numbers) and numbers in (sorted(numbers), sorted(numbers)[::-1])
-    if all(map(_YEAR.fullmatch, typed.values())) or (
-        in_order and len(numbers) > 2 and all(1000 <= number <= 2200 for number in numbers)
-    ):
-        return len(below) < 2 or not all(map(_YEAR.fullmatch, below))
-    counts = numbers == list(range(len(numbers))) or (
-        len(numbers) > 2 and numbers == list(range(1, 1 + len(numbers)))
-    )
-    return counts and len(numbers) > 1 and not all(cell.lstrip("-").isdigit() for cell in below)
-
-
-# What the columns are called
-
-
-def _header(guess: _Guess, reading: Reading, records: bool, skipped: int) -> Header:
+def _header(guess: Guess, reading: Reading, records: bool, skipped: int) -> Header:
     row, line = guess.header, skipped + guess.header.start + 1
-    is_header, is_data = _has_header(reading), _is_data(guess)
+    is_header, is_data = _has_header(reading), starts_with_data(guess)
     if is_header and is_data and not reading.header and not _is_named(row, reading):
         raise CallError(
             f"line {line} looks like data, not like a header: "
             f"{text.shorten(guess.delimiter.join(row.cells), 60)!r}; pass --no-header or --names, or "
             "--header if it is the header"
         )
+    if _may_have_titles(reading):
+        _check_one_table(guess, line, skipped)
     names: Sequence[str | None] = _names(guess)
     if reading.names:
         if not row.filled <= len(reading.names) <= len(names):
@@ -491,9 +307,9 @@ def _header(guess: _Guess, reading: Reading, records: bool, skipped: int) -> Hea
         check_columns(reading.columns, names)
     repeats = trimmed(row.cells if is_header else reading.names)
     # A row of data can equal a header that is all numbers, or a single word above other words.
-    if all(_shape(cell) != "text" for cell in repeats if cell) or (is_header and is_data):
+    if all(shape_of(cell) != "text" for cell in repeats if cell) or (is_header and is_data):
         repeats = ()
-    if len(repeats) == 1 == len(names) and not _holds_figures(guess.below(0)):
+    if len(repeats) == 1 == len(names) and not holds_figures(guess.below(0)):
         repeats = ()
     header = Header(guess.delimiter, tuple(names), False, row.end if is_header else row.start, row.start)
     return header._replace(
@@ -501,15 +317,15 @@ def _header(guess: _Guess, reading: Reading, records: bool, skipped: int) -> Hea
     )
 
 
-def _is_named(row: _Row, reading: Reading) -> bool:
+def _is_named(row: Row, reading: Reading) -> bool:
     """Return whether a row holds every column that the user asked for, and those are not just positions."""
     wanted = {name.casefold() for name in (*reading.columns, *reading.known_columns)}
     return not all(map(str.isdigit, wanted)) and wanted <= {cell.strip().casefold() for cell in row.cells}
 
 
-def _check_fit(guess: _Guess, line: int, is_header: bool) -> None:
+def _check_fit(guess: Guess, line: int, is_header: bool) -> None:
     """Raise if no row fits the first, so that there is one message and not one for each of a million rows."""
-    if len(guess.body) >= _TITLE_ROWS and not any(map(guess.fits, guess.body)):
+    if len(guess.body) >= TITLE_ROWS and not any(map(guess.fits, guess.body)):
         taken = "was taken for the header" if is_header else "is the first row"
         raise CallError(
             f"line {line} {taken} and has {text.count(guess.header.filled, 'cell')}, but the next row has "
@@ -517,28 +333,43 @@ def _check_fit(guess: _Guess, line: int, is_header: bool) -> None:
         )
 
 
-def _check_one_header(guess: _Guess, line: int, skipped: int) -> None:
+def _check_one_table(guess: Guess, line: int, skipped: int) -> None:
+    """Raise if a wider table of figures follows, so that the first rows may be a table or notes."""
+    for at, row in enumerate(guess.body[:TITLE_ROWS]):
+        if row.gap and row.filled > guess.header.filled and not has_figures(row):
+            lower = Guess(guess.delimiter, row, guess.body[at + 1 :])
+            if labels_figures(lower) and lower.fit > 0.5:
+                raise CallError(
+                    f"lines {line} and {skipped + row.start + 1} both seem to start a table; pass --skip "
+                    f"{skipped + row.start} to read the second, or --skip {line - 1} to read both as one"
+                )
+
+
+def _check_one_header(guess: Guess, line: int, skipped: int) -> None:
     """Raise if a header with repeated or missing names seems to be the upper row of two."""
     if len(guess.body) > 1:
-        lower = _Guess(guess.delimiter, guess.body[0], guess.body[1:])
-        if _labels_figures(lower) and not _has_figures(lower.header):
+        lower = Guess(guess.delimiter, guess.body[0], guess.body[1:])
+        if labels_figures(lower) and not has_figures(lower.header):
             raise CallError(
                 f"line {line} and the next both look like a header; pass --skip "
                 f"{skipped + lower.header.start} to use the second, or --skip {line - 1} to use the first"
             )
 
 
-def _names(guess: _Guess) -> list[str | None]:
+def _names(guess: Guess) -> list[str | None]:
     """Return the header's names: "" for a nameless column with data, and None for an empty one."""
     names = [cell.strip() for cell in guess.header.cells]
     if guess.body:  # a delimiter may end every row
         spare = min(len(row.cells) for row in guess.body) - len(names)
         names += [""] * spare if all(row.filled <= len(names) for row in guess.body) else []
 
+    is_padded = len(guess.body) > 1 and all(len(row.cells) == len(guess.header.cells) for row in guess.body)
+
     def has_data(column: int) -> bool:
         filled = sum(column < row.filled and bool(row.cells[column].strip()) for row in guess.body)
         # Past the last name, a rare cell more likely comes from a delimiter that lacks its quotes.
-        return filled * 2 > len(guess.body) if column >= guess.header.filled else filled > 0
+        is_doubtful = column >= guess.header.filled and not is_padded
+        return filled * 2 > len(guess.body) if is_doubtful else filled > 0
 
     return [name or ("" if has_data(column) else None) for column, name in enumerate(names)]
 

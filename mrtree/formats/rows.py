@@ -21,7 +21,8 @@ from mrtree import text
 from mrtree.blocks.kernel import compiled
 from mrtree.formats.batches import COMMENT, EMPTY, REPEATED_HEADER, BadRecord, Batch, Cells, LeftOut, gather
 from mrtree.formats.framing import Framer, all_but, count_lines
-from mrtree.formats.header import Header, dialect, trimmed
+from mrtree.formats.header import Header, dialect
+from mrtree.formats.header_evidence import trimmed
 from mrtree.formats.ranges import PIECE
 from mrtree.formats.text import MARK
 from mrtree.sources.streams import undecodable

@@ -45,7 +45,7 @@ def plan(options: Options, by: str, of: str, decimal: str | None = None) -> Plan
     stage = replace(
         plain.stages[0],
         bulk=stats.measure_batch if _KERNEL and not options.each else None,
-        reading=replace(plain.stages[0].reading, known_columns=stats.columns),
+        reading=replace(plain.stages[0].reading, decimal=decimal, known_columns=stats.columns),
     )
     return replace(plain, stages=(stage,), review=similar_groups)
 

@@ -134,7 +134,7 @@ def judge(
         lost_items += failure.whole
     if succeeded is not None:
         calls = succeeded + failed
-    nothing_left = succeeded == 0 and failed > 1
+    nothing_left = succeeded == 0 and (failed > 1 or lost_items > 0)
     # Nobody knows how many lines a lost item had, so such items are held to the same share of all items.
     within = (
         failed <= tolerance.allowed(calls) and lost_items <= tolerance.allowed(items) and not nothing_left

@@ -61,6 +61,7 @@ class Reading:
     columns: tuple[str, ...] = ()
     sheet: str | None = None
     rows: int | None = None  # of an Arrow batch
+    decimal: str | None = None  # the mark that the job expects, and so the one that a sheet's numbers get
     known_columns: tuple[str, ...] = ()  # that the job asks for by name, which helps to recognize a header
 
     def given(self, source: object) -> Reading:

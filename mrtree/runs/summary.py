@@ -127,6 +127,8 @@ def _advice(record: JobRecord, failures: _Untolerated) -> list[str]:
     remedies = (match[0] for it in failures.first if (match := _REMEDY.search(it.error)))
     remedies = (it for it in remedies if "--tolerate" not in it)
     if named := next(filter(None, map(_RUN_OPTION.findall, remedies)), None):
+        if named == ["--members"] and record.options.get("members"):
+            return ["An archive inside an archive is not opened. Unpack the outer one, or use --exclude."]
         example = " (for Excel, often cp1252)" * (named == ["--encoding"])
         options = " or ".join(dict.fromkeys(named))
         return [f"Add {options}{example} to the `mrtree run` command, and run that again."]

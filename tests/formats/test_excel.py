@@ -44,6 +44,18 @@ def test_cells_are_the_strings_that_a_csv_file_would_hold(workbook):
     assert [record["value"] for record in arguments(path)] == list(cells.values())
 
 
+def test_one_remark_beside_a_table_is_a_nameless_column(workbook):
+    rows = [*LOADS, *[["Bonn", 1]] * 200, ["Graz", 2, None, "check"]]
+    records = arguments(workbook(May=rows))
+    assert records[0] == RECORDS[0] | {"": ""} and records[-1] == {"city": "Graz", "kg": "2", "": "check"}
+
+
+def test_a_decimal_comma_applies_to_text_and_not_to_numbers(workbook, mr):
+    path = workbook(May=[["city", "kg"], ["Oslo", 1.125], ["Oslo", 12.5], ["Oslo", "1.000,25"]])
+    done = mr("run", "stats", path, "--set=by=city", "--set=of=kg", "--set=decimal=,")
+    assert '"sum":1013.875' in done.stdout
+
+
 def test_each_kind_of_workbook_is_read(tmp_path, workbook):
     pandas.DataFrame(LOADS[1:], columns=LOADS[0]).to_excel(tmp_path / "a.ods", index=False)
     sheet = (book := xlwt.Workbook()).add_sheet("May")

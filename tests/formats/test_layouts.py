@@ -20,6 +20,7 @@ NAMES = {"names": ("city", "kg")}
         ("# a, b, c\n" * 40 + BODY, {}, {"comment line": 40}),
         ("Loads\n\n" + BODY + "\n,\n", {}, {"title line": 1, "empty line": 3}),
         ("sep=,\n" + BODY, {}, {"title line": 1}),
+        ("Loads,,2024-01-31\n\n" + BODY, {}, {"title line": 1, "empty line": 1}),
         ("city,kg\nOslo,3\ncity,kg\nRome,4\n", {}, {"repeated header": 1}),
         ('\ufeff"city","kg"\r\nOslo,3\r\n\ufeff"city","kg"\r\nRome,4\r\n', {}, {"repeated header": 1}),
         (" city ,kg,\nOslo,3,\ncity , kg\nRome,4,\n", {}, {"repeated header": 1}),
@@ -35,7 +36,7 @@ NAMES = {"names": ("city", "kg")}
         ("'city','kg'\n'Oslo',3\n'Rome',4\n", {"quote": "'"}, {}),
         ("kg,n,city\n3,x,Oslo\n4,y,Rome\n", {"columns": ("city", "kg")}, {}),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_an_untidy_table_reads_like_a_clean_one_and_no_line_goes_uncounted(save, content, reading, counts):
     path = save("a.csv", content)
@@ -76,6 +77,27 @@ def test_columns_get_their_names(save, content, reading, names):
 
 
 @pytest.mark.parametrize(
+    "content, first",
+    [
+        (BODY + "Bonn,5\n\nMade by,Ann,Finance\nChecked by,Bob,Audit\n", LOADS[0]),
+        ("a,b\n" + "x,y\n" * 9 + "\nMade by,Ann,Finance\nChecked by,Bob,Audit\n", {"a": "x", "b": "y"}),
+        ("a,b,,\nv,w,,\nx,y,,on leave\n" + "t,u,,\n" * 30, {"a": "v", "b": "w", "": ""}),
+        ("Teams,,,\n,,,\na,b,,\nx,y,,on leave\n" + "t,u,,\n" * 30, {"a": "x", "b": "y", "": "on leave"}),
+        ("name,\nAl,\nBo,away\n" + "Cy,\n" * 30, {"name": "Al", "": ""}),
+        ("Account:;DE1\nFrom:;01.01.2024\nTo:;31.01.2024\n\na;b;c\nx;y;1\n", {"a": "x", "b": "y", "c": "1"}),
+        (
+            "Holder;Al\nFrom;01.01.2024\nTo;31.01.2024\nSum;5\n\na;b;c\nx;y;1\n",
+            {"a": "x", "b": "y", "c": "1"},
+        ),
+    ],
+    ids=range(7),
+)
+def test_notes_are_left_out_but_never_the_rows_of_a_table(save, content, first):
+    records, _ = outcome(save("a.csv", content))
+    assert records[0][1] == first
+
+
+@pytest.mark.parametrize(
     "content",
     [
         "5.1,3.5,100\n4.9,3.0,20\n",
@@ -106,6 +128,8 @@ def test_a_first_row_that_is_plainly_data_is_refused(save, content, each):
         ("#a,b\n" + BODY, {}, "line 1 may be a comment or the header; pass --comment '#', or --skip 0"),
         ("# note, more\ncity,land\nOslo,NO\n", {}, "may be a comment or the header"),
         ("Where,Load,Load\ncity,kg,n\nOslo,3,1\n", {}, "pass --skip 1 to use the"),
+        (BODY + "\ncity,kg,eur\nBern,5,6\nLinz,5,6\n", {}, "lines 1 and 5 both seem to start a table"),
+        (BODY + "Bonn,5\n\nship,route,cars\nAda,north,6\n", {}, "pass --skip 5 to read the second"),
         ("1,2,3\n", NAMES, "--names gives 2 names, but line 1 has 3 cells"),
         ("x\n1,2\n3,4\n", {"skip": 1}, "line 2 looks like data"),
         (BODY, {"columns": ("town",)}, "--columns names 'town', but its columns are city, kg"),
@@ -113,7 +137,7 @@ def test_a_first_row_that_is_plainly_data_is_refused(save, content, each):
         ('{"a": 1}\n', {"columns": ("a",)}, "is JSON, to which --columns does not apply"),
         ("\0" * 5000, {}, "damaged: it holds only zero bytes"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_what_is_ambiguous_or_cannot_apply_is_refused_by_name(save, content, reading, message):
     with pytest.raises(CallError, match=message):

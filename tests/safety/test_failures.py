@@ -73,6 +73,11 @@ def test_a_job_in_which_every_call_failed_is_never_complete(mr):
     assert mr("run", "job.py", "in", code=3).stdout == ""
 
 
+def test_a_job_that_could_read_no_line_is_never_complete(mr):
+    (mr.folder / "cut.gz").write_bytes(gzip.compress(b"a word\n" * 100)[:-10])
+    assert mr("run", "wordcount", "cut.gz", "--each=line", "--tolerate=5", code=3).stdout == ""
+
+
 def test_a_spell_of_debugging_changes_neither_output_nor_engine(mr):
     write_job(mr, "job = Job(lambda file: [(os.getpid() == os.getpgrp(), 1 / int(file.text))])", 2)
     mr("run", "job.py", "in", "-o", "out.csv", "--name", "job", code=3)

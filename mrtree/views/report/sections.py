@@ -132,7 +132,8 @@ def _outcome(job: StoredJob, failures: GroupedFailures) -> str:
         f"{number:,} {what}" for what, number in (("failed", inputs.failed), ("left", inputs.left)) if number
     ]
     done = f"{inputs.done:,} of {text.count(inputs.total, 'input')}" + " found so far" * (not record.listed)
-    sentences = [_ENDINGS[job.state], ", ".join([f"{done} done", *others]) + "."]
+    done += " done or skipped" if record.tolerated else " done"
+    sentences = [_ENDINGS[job.state], ", ".join([done, *others]) + "."]
     if record.tolerated:
         sentences.append(wording.tolerated(record.tolerated, record.lost_lines, record.lost_bytes) + ".")
     content = [
