@@ -149,8 +149,8 @@ class DistinctCount(Distinct):
 
     def lift(self, values: list[Any]) -> set[Any]:
         distinct = set(values)
-        if nans(distinct):
-            return {value if value == value else _ANY_NAN for value in distinct}
+        if nans(distinct) or any(issubclass(kind, tuple) for kind in set(map(type, distinct))):
+            return set(map(_with_one_nan, distinct))
         return distinct
 
     def present(self, key: Any, state: Any) -> int:
@@ -158,6 +158,15 @@ class DistinctCount(Distinct):
 
     def empty(self) -> int:
         return 0
+
+
+def _with_one_nan(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_with_one_nan, value))
+    try:
+        return value if value == value else _ANY_NAN
+    except TypeError:  # pandas's NA, which is neither equal to itself nor unequal
+        return value
 
 
 class MostCommon(Fold):

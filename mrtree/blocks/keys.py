@@ -73,6 +73,8 @@ def plain(key: Any, depth: int = 0) -> Any:
                 raise CallError("a key is NaN, which equals nothing")
             return float(key) if isinstance(key, float) else key
         case datetime():
+            if getattr(key, "nanosecond", 0):  # of pandas. Cutting it would join keys that differ
+                raise CallError(f"{key!r} cannot be a key; round it to microseconds, or make it a number")
             return datetime.combine(key.date(), key.timetz())
         case date():
             return date(key.year, key.month, key.day)

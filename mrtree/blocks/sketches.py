@@ -91,6 +91,8 @@ def _encode(value: Any) -> bytes:
             return b"\xff0"
         case tuple():
             return b"\xfft" + b"".join(b"%d:%b" % (len(part), part) for part in map(_encode, value))
+        case datetime() if value != value:  # pandas's NaT
+            return _encode(math.nan)
         case datetime() if value.utcoffset() is not None:
             return b"\xffd" + value.astimezone(UTC).isoformat().encode()
         case date():

@@ -23,6 +23,7 @@ from mrtree.blocks.folds import Count, Extreme, Fields, Fold, in_groups
 from mrtree.blocks.held import concatenate, spill
 
 _FEW = 4
+_DECIMAL_DIGITS = 1000  # Python's default would round a sum to 28
 
 
 def _compress(whole: Any, floats: Sequence[float]) -> tuple[Any, tuple[float, ...]]:
@@ -130,7 +131,7 @@ class Sum(Fold):
         if not others:
             return number
         [other] = others
-        return other + number if whole or floats else other
+        return _plus(other, number) if whole or floats else other
 
     def empty(self) -> int:
         return 0
@@ -142,7 +143,18 @@ class Sum(Fold):
 def _add_all(values: list[Any]) -> Any:
     if isinstance(values[0], str | bytes):
         raise TypeError(f"text cannot be summed; convert {values[0][:40]!r} with int() or float()")
-    return reduce(add, _without_overflow(values))
+    return reduce(_plus if _is_decimal(values[0]) else add, _without_overflow(values))
+
+
+def _is_decimal(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("decimal"), "Decimal", ()))
+
+
+def _plus(a: Any, b: Any) -> Any:
+    if not _is_decimal(a):
+        return a + b
+    with sys.modules["decimal"].localcontext(prec=_DECIMAL_DIGITS):
+        return a + b
 
 
 def _without_overflow(values: list[Any]) -> list[Any]:

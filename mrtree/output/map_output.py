@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
 from mrtree.deps import cache_key
@@ -152,7 +152,7 @@ class MapOutputCheck:
 
     `format_1` looks up the notes that release 0.1 kept in place of receipts. `stopped_run` has the times of
     the first and the last record of the job's last run, if that did not reach its end. `value_files` is
-    as in `Stage`.
+    as in `Stage`. `other_files` are those that the job reads beside its inputs.
     """
 
     def __init__(
@@ -164,6 +164,7 @@ class MapOutputCheck:
         format_1: LookUp = lambda key: None,
         stopped_run: tuple[float, float] | None = None,
         value_files: Callable[[str], Iterable[str]] | None = None,
+        other_files: Iterable[str] = (),
     ) -> None:
         self._files, self._format_1 = files, format_1
         self._real_folder = cache(os.path.realpath)
@@ -188,9 +189,10 @@ class MapOutputCheck:
         self._stamps = list(map(self._stamp, self._paths))
         self._refuse_shared_paths()
         if files.of_files:
-            self._refuse_to_replace(self._names)
+            other_files = chain(self._names, other_files)
         elif value_files:
-            self._refuse_to_replace(path for name in self._names for path in value_files(name))
+            other_files = chain(chain.from_iterable(map(value_files, self._names)), other_files)
+        self._refuse_to_replace(other_files)
 
     def is_stale(self, number: int, versions: Collection[bytes]) -> bool:
         """Whether an input's file is missing, was changed, or was made from none of `versions`."""
@@ -198,21 +200,27 @@ class MapOutputCheck:
         return _is_stale(self._paths[number], self._stamps[number], receipt, versions, self._format_1)
 
     def prunable(self, passes_filters: Callable[[str], bool] = bool) -> list[Receipt]:
-        """Return the receipts of the unchanged files that the job wrote for inputs that are gone."""
+        """Return the receipts of the job's unchanged files whose inputs are gone or renumbered."""
         places, names = set(self._places), set(self._names)
 
         def exists(name: str, folder: str) -> bool:
             spellings = {name, name if is_url(name) or folder == os.getcwd() else os.path.join(folder, name)}
             return self._files.of_files and any(self._exists(it, passes_filters(name)) for it in spellings)
 
+        def is_renumbered(receipt: Receipt) -> bool:
+            return self._files.numbered and receipt.pattern == self._files.pattern
+
         return [
             receipt
             for place, receipt in self._receipts.items()
             if receipt.input is not None
             and place not in places
-            and receipt.input not in names
             and receipt.covers(self._stamp(receipt.path))
-            and not exists(receipt.input, receipt.folder)
+            and (
+                is_renumbered(receipt)
+                if receipt.input in names
+                else not exists(receipt.input, receipt.folder)
+            )
         ]
 
     def prune(self, database: Database, passes_filters: Callable[[str], bool] = bool) -> int:

@@ -120,8 +120,8 @@ def table_records(value: Any) -> Iterator[dict[str, Any]] | None:
         return chain.from_iterable(value.slice(at, _ROWS).to_pylist() for at in range(0, len(value), _ROWS))
     if pandas and isinstance(value, pandas.DataFrame):
         # A named index, such as the keys of a group-by, is data. An unnamed one only numbers the rows.
-        if named := [name for name in value.index.names if name is not None and name not in value.columns]:
-            value = value.reset_index(named)
+        if named := [it for it in value.index.names if it is not None and not _is_also_a_column(value, it)]:
+            value = value.reset_index(named, allow_duplicates=True)
         _refuse_repeats(value.columns)
         frames = (value.iloc[at : at + _ROWS] for at in range(0, len(value), _ROWS))
         return chain.from_iterable(
@@ -130,6 +130,13 @@ def table_records(value: Any) -> Iterator[dict[str, Any]] | None:
     if polars and isinstance(value, polars.DataFrame | polars.LazyFrame):
         return chain(value.lazy().collect().iter_rows(named=True))
     return None
+
+
+def _is_also_a_column(frame: Any, level: Any) -> bool:
+    """Return whether an index level only repeats a column, as after `set_index(..., drop=False)`."""
+    return level in frame.columns and frame.index.get_level_values(level).equals(
+        sys.modules["pandas"].Index(frame[level])
+    )
 
 
 def _refuse_repeats(names: Collection[Any]) -> None:

@@ -18,7 +18,7 @@ from mrtree.output import Destination
 from mrtree.plan.events import View
 from mrtree.plan.stage import JobSpec, LoadedJob
 from mrtree.runs import delivery, prepare, summary
-from mrtree.runs.own_files import refuse_listed
+from mrtree.runs.own_files import refuse_listed, refuse_other_files
 from mrtree.runs.prepare import Prepared
 from mrtree.runs.runner import execute
 from mrtree.runs.signals import interruptible
@@ -148,6 +148,8 @@ def write_result(id: str, options: Options) -> None:
             raise incomplete()
         if record.state not in ("complete", "incomplete") or record.result is None:
             raise _no_result(job, options)
+        if output:
+            refuse_other_files(job.database, record, output)
         if output and formats.mode(record.stages[0].each).reads_files:
             refuse_listed(job.database, record, output)
         with suppress(OSError):  # needed only if a value is of a class that the job file defines

@@ -8,6 +8,8 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from mrtree import formats
+from mrtree.deps import versions
+from mrtree.deps.dependencies import FileDependency
 from mrtree.errors import UsageError
 from mrtree.runs import delivery, summary
 from mrtree.runs.prepare import Prepared
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from mrtree.output.receipts import Receipt
     from mrtree.runs.scan import Dropper
 
+_READ = "a file that the job reads"
 _WRITING_TIME = 3600  # seconds after its last record in which release 0.1 may have finished its output
 
 
@@ -42,8 +45,12 @@ class OwnFiles:
         if first.value_files and job.output and os.path.isfile(job.output):
             values = records.read_manifest(database, job.manifest) if job.manifest else job.arguments
             for name in set(chain.from_iterable(map(first.value_files, values))):
-                if os.path.isfile(name) and os.path.samefile(name, job.output):
+                if _is_same_file(name, job.output):
                     _refuse_unless_written(database, job.id, before, os.path.abspath(job.output))
+
+        old_output = job.output if job.output and os.path.isfile(job.output) else None
+        if old_output and any(_is_same_file(it, old_output) for it in _other_files(job)):
+            _refuse_unless_written(database, job.id, before, os.path.abspath(old_output), _READ)
 
     def refuse_to_replace(self, outputs_found: Iterable[str]) -> None:
         """Raise if an output that the listing met among the inputs is not the job's own."""
@@ -71,6 +78,7 @@ class OwnFiles:
             lambda key: self._database.get(addresses.entry(generation, key)),
             (before.started, before.updated) if before and was_stopped else None,
             self._job.loaded.plan.stages[0].value_files,
+            _other_files(self._job),
         )
         return self._check.own_outputs
 
@@ -86,6 +94,29 @@ class OwnFiles:
 
     def _passes_filters(self, name: str) -> bool:
         return any(Filters(self._job.options.include, self._job.options.exclude).listed([name]))
+
+
+def _other_files(job: Prepared) -> Iterator[str]:
+    """Yield the files that a run reads beside its listed inputs: code, `depends`, the manifest and stdin."""
+    yield from (path for path, _ in job.loaded.sources.values())
+    yield from filter(None, [job.options.manifest, job.listing and job.listing.has_stdin and "/dev/stdin"])
+    for dependency in versions.all_dependencies(job.loaded.plan).values():
+        for path in dependency.paths if isinstance(dependency, FileDependency) else ():
+            yield path
+            yield from (os.path.join(folder, it) for folder, _, names in os.walk(path) for it in names)
+
+
+def _is_same_file(a: str, b: str) -> bool:
+    return os.path.isfile(a) and os.path.isfile(b) and os.path.samefile(a, b)
+
+
+def refuse_other_files(database: Database, record: JobRecord, output: str) -> None:
+    """Raise if `output` is the file of a stored job, its manifest, or one that `--depends` named."""
+    job_file = record.target if os.path.isabs(record.target) else ""
+    named = job_file, job_file.rpartition(":")[0], record.options.get("manifest") or ""
+    for path in (*named, *(record.options.get("depends") or ())):
+        if _is_same_file(os.path.join(record.folder, path), output):
+            _refuse_unless_written(database, record.id, record, os.path.abspath(output), _READ)
 
 
 def refuse_listed(database: Database, record: JobRecord, output: str) -> None:
@@ -104,7 +135,9 @@ def refuse_listed(database: Database, record: JobRecord, output: str) -> None:
             _refuse_unless_written(database, record.id, record, path)
 
 
-def _refuse_unless_written(database: Database, id: str, record: JobRecord | None, path: str) -> None:
+def _refuse_unless_written(
+    database: Database, id: str, record: JobRecord | None, path: str, role: str = "an INPUT"
+) -> None:
     from mrtree.output import receipts
 
     if receipts.written_by(database)(path) or receipts.is_marked(path, id):
@@ -113,7 +146,7 @@ def _refuse_unless_written(database: Database, id: str, record: JobRecord | None
         return
     shown = path if "://" in path or os.path.relpath(path).startswith("..") else os.path.relpath(path)
     raise UsageError(
-        f"{printable(shown)} is both an INPUT and the output, and would be replaced unread. "
+        f"{printable(shown)} is both {role} and the output, and would be replaced. "
         "Write to another file or, if it is an old output, remove it"
     )
 

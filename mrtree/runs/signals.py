@@ -6,6 +6,7 @@ That is safe because the store only ever commits a prefix of what was written to
 from __future__ import annotations
 
 import math
+import os
 import signal
 import time
 from collections.abc import Iterator
@@ -24,11 +25,14 @@ class Signalled(KeyboardInterrupt):
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    last = -math.inf
+    last, pid = -math.inf, os.getpid()
 
     def interrupt(number: int, _: object) -> None:
         nonlocal last
-        if time.monotonic() - last > _CLEAN_UP:
+        if os.getpid() != pid:  # a child that an inline mapper forked ends as it would without mrtree
+            signal.signal(number, before[signal.Signals(number)])
+            signal.raise_signal(number)
+        elif time.monotonic() - last > _CLEAN_UP:
             last = time.monotonic()
             raise Signalled(number)
 

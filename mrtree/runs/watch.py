@@ -91,6 +91,7 @@ class _Watcher:
         self._events = _FileEvents()
         self._loaded: LoadedJob | None = None  # the last version of the job that could be loaded
         self._is_broken = False  # whether the present version could not be
+        self._module_paths: set[str] = set()  # of every version, since a removed module may come back
         self._inputs_seen: object = None
         self._code_seen: object = None
         self._listed = _Places()  # of the inputs that a manifest or a sweep names
@@ -113,6 +114,7 @@ class _Watcher:
         try:
             self._loaded = prepare.load_to_run(self._spec, self._options)
             self._is_broken = False
+            self._module_paths.update(path for path, _ in self._loaded.sources.values())
             self._code_seen = self._code_state()
             if has_new_code:  # otherwise `wait` has just looked
                 self._inputs_seen = self._inputs_state()
@@ -157,9 +159,8 @@ class _Watcher:
     def _code_paths(self) -> list[str]:
         """Return the job's modules, scripts, programs and `depends` files."""
         loaded, target = self._loaded, self._spec.target
-        paths = [*self._options.depends]
+        paths = [*self._options.depends, *self._module_paths]
         if loaded:
-            paths += (path for path, _ in loaded.sources.values())
             for dependency in versions.all_dependencies(loaded.plan).values():
                 paths += getattr(dependency, "paths", ())
         # Which modules the job needs is not known, so take all that lie beside it.

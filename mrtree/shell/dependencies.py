@@ -167,7 +167,7 @@ class Names:
         self._add_command([*words[0].split(), *words[1:]] if is_split else words, own)
         if inner := script.inner_script(node):
             text = " ".join(_value(script, word, assigned, unknown="_") or "" for word in inner)
-            self._follow(text, own, is_own_text=words[0] != "eval")
+            self._follow(text, own, is_own_text=words[0] not in ("eval", "trap"))
         match words:
             case ["cd", folder, *_]:
                 self._folder = os.path.join(self._folder, folder)

@@ -146,11 +146,13 @@ class Script:
         return words
 
     def inner_script(self, command: Node) -> list[Node]:
-        """Return the words that `eval` or `sh -c` will parse as shell text, or [] for other commands."""
+        """Return the words that `eval`, `trap` or `sh -c` will parse as shell text, or else []."""
         words = self.words(command)
         texts = list(map(self.unquoted, words))
         if texts[:1] == ["eval"]:
             return words[1:]
+        if texts[:1] == ["trap"]:
+            return [it for it, text in zip(words[1:], texts[1:], strict=True) if text[:1] != "-"][:1]
         shell = next((at for at, it in enumerate(texts) if SHELL.fullmatch(os.path.basename(it))), len(texts))
         for at in range(shell + 1, len(texts)):
             if re.fullmatch(r"-[a-z]*c", texts[at]):

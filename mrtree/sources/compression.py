@@ -36,10 +36,15 @@ def detect(name: str, head: bytes) -> str | None:
 
 
 def plain_suffix(name: str) -> str:
-    """Return the suffix that tells the format: `.csv` for both `a.csv` and `A.CSV.GZ`."""
+    """Return the suffix that tells the format: `.csv` for both `a.csv` and `A.CSV.GZ`.
+
+    A JSON log keeps its suffix when logrotate makes it `a.jsonl.1` or `a.jsonl-20250101`.
+    """
     name = name.lower()
     if name.endswith(SUFFIXES):
         name = name.rpartition(".")[0]
+    if name[-1:].isdigit() and (rotated := re.search(r"(\.(?:jsonl|ndjson))[-.][\d-]+$", name)):
+        return rotated[1]
     return name[name.rfind(".") :] if "." in name else ""
 
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -30,7 +31,7 @@ from mrtree.sources.file import File
 from mrtree.worker.arguments import ItemSlice
 from mrtree.worker.call_cache import SLOW, CachedCall, CallCache
 from mrtree.worker.collect import MOST_SKIPPED, CallResult
-from mrtree.worker.context import CallContext
+from mrtree.worker.context import CallContext, current
 from mrtree.worker.errors import blame
 from mrtree.worker.link import BASE, CALLING, IDLE, OFFSET, PHASE, READING, WIDTH
 from mrtree.worker.map import MapRunner
@@ -139,11 +140,16 @@ def regrouped(batches: Iterable[Batch], width: int, shift: int) -> Iterator[Batc
         yield Batch(offsets, records, bad, left_out)
 
 
+def _call_on_batch(function: Callable[[Any], Any], batch: CallBatch) -> Any:
+    current.get().batch = batch.base, batch.offsets
+    return function(batch.new_argument())
+
+
 class BatchRunner(MapRunner):
     """What the two runners of batches share: cutting the batches, and recording or halving each."""
 
     def __init__(self, stage: Stage, function: Callable[[Any], Any], call: CallContext) -> None:
-        super().__init__(stage, lambda batch: function(batch.new_argument()), call)
+        super().__init__(stage, partial(_call_on_batch, function), call)
         self.call_cache = _BatchCache(call, stage, self.digests)
         self._mode = mode = formats.mode(stage.each)
         self.batch_size = (stage.reading.rows or formats.ARROW_ROWS) if mode.arrow else stage.batch or 1

@@ -7,6 +7,7 @@ threads, not for an event loop.
 
 from __future__ import annotations
 
+import os
 import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -127,6 +128,7 @@ class CallContext:
     log: TaskLog = field(default_factory=TaskLog)
     delimiter: str | None = None  # of the table that is being read
     on_timeout: Callable[[], None] | None = None  # ends what a thread that is given up on has started
+    batch: tuple[int, Sequence[int]] = (0, ())  # the positions of a batch's records: a base, and offsets
     _last_read: tuple[int, int] = (-1, 0)  # a position, and what its call has read
 
     @property
@@ -148,6 +150,15 @@ class CallContext:
 
 
 current: ContextVar[CallContext] = ContextVar("mrtree call")
+
+
+def _note_fork() -> None:
+    """Take a call that forks to have read all about its input, since what the child reads is not seen."""
+    if call := current.get(None):
+        call.note_read(sum(_FIELD_READS.values()))
+
+
+os.register_at_fork(before=_note_fork)
 
 
 @contextmanager

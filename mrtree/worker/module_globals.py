@@ -17,19 +17,23 @@ import pickle
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 from importlib import import_module
-from types import CodeType, FunctionType, ModuleType
+from itertools import islice
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from mrtree.blocks import portable
 from mrtree.blocks.wrappers import CachedFunction
 from mrtree.deps.modules import is_local
 
-GlobalName = tuple[str, str]  # a module and a name in it
+GlobalName = tuple[str, str]  # a module, and a name in it or `Class.attribute`
 
 _LARGEST = 1 << 20  # bytes of one pickled value
+_MOST_ENTRIES = 1000  # of a container, that are looked at for functions
 _SCALARS = type(None), bool, int, float, str, bytes
+_PLAIN = (*_SCALARS, tuple, list, dict, set)
+_LRU_CACHE = type(lru_cache(print))
 # Calls whose result is meant to differ at each import.
 _VOLATILE = frozenset(
     [
@@ -76,22 +80,38 @@ def used_by(code: Iterable[Any], copied_modules: Collection[str]) -> dict[Global
         return is_users and module.__name__ not in ("__main__", *copied_modules)
 
     found: dict[GlobalName, SentGlobal] = {}
-    waiting, seen = [it for each in code for it in _functions_of(each)], set[FunctionType]()
+    waiting, seen, all_names = list(code), dict[int, Any](), set[str]()
     while waiting:
-        if (function := waiting.pop()) in seen or not _is_users(function):
+        if id(function := waiting.pop()) in seen:
             continue
-        seen.add(function)
-        names = sorted(set(_names(function.__code__)))
+        seen[id(function)] = function
+        waiting += (held := _held_by(function))
+        if type(function) is not FunctionType or not _is_users(function):
+            continue
+        all_names.update(names := sorted(set(_names(function.__code__))))
         imported = map(sys.modules.get, [function.__globals__.get("__name__", ""), *names])
-        named: list[Any] = [*imported, *map(function.__globals__.get, names)]
+        named: list[Any] = [*imported, *map(function.__globals__.get, names), *held]
         for module in (modules := list(dict.fromkeys(filter(is_imported, named)))):
             for name in filter(vars(module).__contains__, names):
                 if is_imported(value := vars(module)[name]):
                     modules += [value] * (value not in modules)
                     continue
-                waiting += _functions_of(value)
+                waiting.append(value)
                 if (module.__name__, name) not in found and name in (defaults := _defaults_of(module)):
                     found[module.__name__, name] = _to_send(value, defaults[name])
+    for kind in seen.values():
+        if issubclass(type(kind), type) and is_imported(owner := sys.modules.get(kind.__module__)):
+            found |= _class_attributes(kind, owner, all_names)
+    return found
+
+
+def _class_attributes(kind: type, module: Any, names: set[str]) -> dict[GlobalName, SentGlobal]:
+    """Return the named attributes of a class that its source sets to a literal, and that are still plain."""
+    defaults, found = _defaults_of(module), {}
+    for name in sorted(names.intersection(vars(kind))) if vars(module).get(kind.__name__) is kind else ():
+        value, default = vars(kind)[name], defaults.get(dotted := f"{kind.__name__}.{name}", _COMPUTED)
+        if default is not _COMPUTED and type(value) in _PLAIN:
+            found[module.__name__, dotted] = _to_send(value, default)
     return found
 
 
@@ -100,17 +120,31 @@ def _is_users(function: FunctionType) -> bool:
     return names.get("__name__") == "__main__" or is_local(str(names.get("__file__")))
 
 
-def _functions_of(value: Any) -> list[FunctionType]:
-    """Return a function, the one that a cache wraps, or the methods of a class or of an instance's."""
-    if type(value) is FunctionType:
-        return [value]
-    if type(value) is CachedFunction:
-        return _functions_of(value.__wrapped__)
-    kind = value if issubclass(type(value), type) else type(value)
-    members = [it for base in kind.__mro__[:-1] for it in vars(base).values()]
-    inner = [it.fget for it in members if type(it) is property]
-    inner += (it.__func__ for it in members if type(it) in (staticmethod, classmethod))
-    return [it for it in (*members, *inner) if type(it) is FunctionType]
+def _held_by(value: Any) -> list[Any]:
+    """Return what a value holds that may be, or lead to, a function: methods, wrapped functions and so on."""
+    kind = type(value)
+    if kind is FunctionType:
+        held = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # it is empty
+                held.append(cell.cell_contents)
+        return held if _is_users(value) or "__wrapped__" in vars(value) else []
+    if kind in (dict, list, tuple, MappingProxyType):
+        entries = value if kind in (list, tuple) else value.values()
+        return list(filter(callable, islice(entries, _MOST_ENTRIES)))
+    if kind in (CachedFunction, _LRU_CACHE, staticmethod, classmethod):
+        return [value.__wrapped__]
+    if kind is partial:
+        return [value.func, value.args, value.keywords]
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if kind is property:
+        return [value.fget]
+    if not issubclass(kind, type):
+        return [] if kind in _SCALARS else [kind]
+    module = sys.modules.get(value.__module__)
+    is_users = value.__module__ == "__main__" or is_local(str(getattr(module, "__file__", "")))
+    return [*value.__bases__, *vars(value).values()] if is_users else []
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -144,9 +178,20 @@ def _defaults(path: str, mtime: int) -> Mapping[str, Any]:
                 volatile.update(name for it in calls if it.rpartition(".")[2] in _VOLATILE)
             case ast.Name(name, ast.Store()):
                 found[name] = _COMPUTED
-            case _ if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            case ast.ClassDef():
+                found |= {f"{node.name}.{name}": _literal(value) for name, value in _assignments(node.body)}
+            case _ if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 waiting += ast.iter_child_nodes(node)
     return {name: value for name, value in found.items() if name not in volatile}
+
+
+def _assignments(statements: Iterable[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                ast.Name(name), value=ast.expr() as value
+            ):
+                yield name, value
 
 
 def _literal(node: ast.expr) -> Any:
@@ -172,7 +217,7 @@ def _to_send(value: Any, default: Any) -> SentGlobal:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    return type(a) is type(b) and type(a) in (*_SCALARS, tuple, list, dict, set) and bool(a == b)
+    return type(a) is type(b) and type(a) in _PLAIN and bool(a == b)
 
 
 class _PlainPickler(portable.PortablePickler):
@@ -205,12 +250,13 @@ class ReceivedGlobals:
                     self._set(key, pickle.loads(data) if data else self._imported[key])
 
     def _set(self, key: GlobalName, value: Any) -> None:
-        namespace, name = vars(import_module(key[0])), key[1]
-        current = namespace.get(name)
+        *path, name = key[1].split(".")
+        owner = reduce(getattr, path, import_module(key[0]))
+        current = vars(owner).get(name)
         is_container = type(current) in (dict, list, set)
         self._imported.setdefault(key, current.copy() if current is not None and is_container else current)
         if current is None or not is_container or type(value) is not type(current):
-            namespace[name] = value
+            setattr(owner, name, value)
         elif value != current:  # other names may refer to it
             current.clear()
             (current.extend if type(current) is list else current.update)(value)

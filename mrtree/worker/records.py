@@ -100,7 +100,8 @@ def fuse(stages: Sequence[Stage]) -> Stage:
             "tolerate on its first job"
         )
     # A later job can only fill its batches from what one call of the first gives.
-    batch = None if formats.mode(first.each).arrow else max(it.batch or 0 for it in stages) or None
+    mode = formats.mode(first.each)
+    batch = None if mode.arrow or mode.chunks else max(it.batch or 0 for it in stages) or None
 
     def shared() -> list[Any]:
         return [stage.shared and stage.shared() for stage in stages]
@@ -110,8 +111,11 @@ def fuse(stages: Sequence[Stage]) -> Stage:
         return [[it.setup(*more)] if it.setup else more for it, more in zip(stages, given, strict=True)]
 
     def function(argument: Any, extras: list[list[Any]]) -> Iterator[Any]:
-        rows = iter(argument if batch else [argument])
-        for stage, more in zip(stages, extras, strict=True):
+        if batch and not first.batch and not mode.one_call:
+            rows = _rows_of_each(first, argument, extras[0], context.current.get())
+        else:
+            rows = _rows_after(first, iter(argument if batch else [argument]), extras[0])
+        for stage, more in zip(rest, extras[1:], strict=True):
             rows = _rows_after(stage, rows, more)
         return rows
 
@@ -126,6 +130,19 @@ def fuse(stages: Sequence[Stage]) -> Stage:
         batch=batch,
         records=stages[-1].records,
     )
+
+
+def _rows_of_each(
+    stage: Stage, records: list[Any], more: list[Any], call: context.CallContext
+) -> Iterator[Any]:
+    """Yield a stage's rows for each record of a batch, with `source()` describing that record."""
+    base, offsets = call.batch
+    for offset, record in zip(offsets, records, strict=True):
+        with context.entered(call.at(base + offset, call.slot, call.delimiter)) as own:
+            rows = list(_rows_after(stage, iter([record]), more))
+        if flags := own.reads_at(base + offset):
+            call.note_read(flags)
+        yield from rows
 
 
 def _rows_after(stage: Stage, arguments: Iterator[Any], more: list[Any]) -> Iterator[Any]:

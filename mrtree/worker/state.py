@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mrtree import formats
-from mrtree.deps.modules import Importer
+from mrtree.deps.modules import Import, Importer
 from mrtree.errors import MrtreeError
 from mrtree.plan.stage import Plan, Stage, is_async
 from mrtree.plan.tasks import Map
@@ -36,15 +36,19 @@ class WorkerState(RunContext):
 
     def __init__(self, plan: Plan, config: WorkerConfig, link: Link, slot: int, scratch: str) -> None:
         super().__init__(plan, config, link, slot, scratch)
-        self._folder = os.getcwd()
+        self._folder, self._pid = os.getcwd(), os.getpid()
         self._functions: dict[int, Callable[[Any], Any]] = {}
         self._preparing = threading.Lock()
         self._last_items: tuple[object, Items] | None = None
-        self._importer = Importer(config.sources, lambda found: link.send(Imported(found)))
+        self._importer = Importer(config.sources, self._report_import)
         if config.sources or config.spec.version:
             self._importer.install()
         if config.store:
             link.use_packs(config.store)
+
+    def _report_import(self, found: Import) -> None:
+        if os.getpid() == self._pid:  # a child that a call forked has no link of its own
+            self.link.send(Imported(found))
 
     def close(self) -> None:
         """Let go of what `setup` made, and of all that is open."""

@@ -2,12 +2,17 @@
 
 import pickle
 from collections import defaultdict, namedtuple
+from datetime import datetime
+from decimal import Decimal
 
 import pytest
 
+from mrtree import reducers
 from mrtree.blocks.codec import checked_pickle, content_digest, decode, decode_keys, encode, loads
+from mrtree.blocks.keys import plain
 from mrtree.blocks.tables import RowBuffer
 from mrtree.errors import CallError
+from mrtree.output.values import NoForm, table_records
 from mrtree.sources.file import Chunk
 from mrtree.worker.pairs import checked_columns, chunks
 
@@ -91,3 +96,27 @@ def test_a_moved_class_is_found_in_a_block_and_in_a_pickle_within_one():
     old = b"cmrtree.inputs.file\nChunk\n."
     assert loads(old) is Chunk
     assert decode(pickle.dumps(["key"]) + pickle.dumps([Nested(old)]), None) == (["key"], [Chunk])
+
+
+def test_a_key_never_loses_its_nanoseconds():
+    pandas = pytest.importorskip("pandas")
+    assert plain(pandas.Timestamp(1000)) == datetime(1970, 1, 1, microsecond=1)
+    with pytest.raises(CallError, match="round it to microseconds"):
+        plain(pandas.Timestamp(1001))
+
+
+def test_an_index_that_differs_from_the_column_of_its_name_is_not_dropped():
+    frame = pytest.importorskip("pandas").DataFrame({"page": ["a", "a", "b"]})
+    with pytest.raises(NoForm, match="two columns named 'page'"):
+        table_records(frame.groupby("page").agg({"page": "count"}))
+
+
+def test_decimals_are_summed_exactly():
+    values = [Decimal("12345678901234567890.123456789012345678"), Decimal("1e-18"), 1]
+    assert reducers.sum("k", values) == Decimal("12345678901234567891.123456789012345679")
+
+
+@pytest.mark.parametrize("reducer", [reducers.count_distinct, reducers.approx_distinct])
+def test_all_missing_values_count_as_one_even_inside_tuples(reducer):
+    assert reducer("k", [("a", (float("nan"),)) for _ in range(5)]) == 1
+    assert reducer("k", [pytest.importorskip("pandas").NaT, float("nan")]) == 1

@@ -170,6 +170,37 @@ job = Job(mapper, reducers.sum, each="line", tolerate=1)
     assert values(mr, "in", "-j1", "--leaf-size=1") == [11]
 
 
+@pytest.mark.parametrize("engine", ["local", "inline"])
+def test_a_forked_child_may_import_and_what_it_reads_counts(mr, engine):
+    job = """
+import multiprocessing
+def name_in_child(_):
+    try:
+        import no_such_module
+    except ImportError:
+        return given.name
+def mapper(file):
+    global given
+    given, text = file, file.text
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        yield pool.apply(name_in_child, [0]), text
+job = Job(mapper)
+"""
+    mr.write("job.py", HEAD + job), mr.write("in/a", "x")
+    assert mr.pairs("run", "job.py", "in", "--engine", engine) == [("in/a", "x")]
+    (mr.folder / "in/a").rename(mr.folder / "in/b")
+    done = mr("run", "job.py", "in", "--engine", engine)
+    assert json.loads(done.stdout)["key"] == "in/b" and "Traceback" not in done.stderr
+
+
+def test_a_program_in_a_trap_counts_and_a_name_there_stays_text(mr):
+    mr.write("in/a;echo b", "")
+    for version in "12":
+        mr.write("bin/tool", f'#!/bin/sh\necho {version} "$1"\n').chmod(0o755)
+        path = {"PATH": f"{mr.folder}/bin:{mr.env['PATH']}"}
+        assert mr("run", "--map", "trap 'tool {}' EXIT", "in", env=path).stdout == f"{version} in/a;echo b\n"
+
+
 @pytest.mark.parametrize("others", [1, 3000], ids=["listed at once", "listed by a worker"])
 def test_an_output_replaces_no_input_but_the_jobs_own_last_output(mr, others):
     for number in range(others):

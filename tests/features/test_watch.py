@@ -72,6 +72,19 @@ def test_inputs_and_code_are_watched_through_failures_until_a_signal(mr):
     assert '"started"' not in job.process.stderr.read()  # its own output caused no run
 
 
+def test_a_module_that_is_removed_is_watched_until_it_comes_back(mr):
+    mr.write(
+        "job.py", JOB.replace("import helper\n", "").replace("    yield", "    import helper\n    yield")
+    )
+    mr.write("helper.py", "KEY = 'a'"), mr.write("in/1", "1")
+    job = Watching(mr, "job.py", "in", "-o", "out.json", "-j", 1)
+    assert not job.next_run()
+    (mr.folder / "helper.py").unlink()
+    assert "helper" in job.next_run()
+    replace(mr, "helper.py", "KEY = 'b'")
+    assert not job.next_run() and json.loads((mr.folder / "out.json").read_text()) == {"b": 1}
+
+
 def test_a_shell_job_watches_its_script_its_manifest_and_the_target_of_a_link(mr):
     mr.write("show.sh", "cat $1"), mr.write("list", "in/a\n"), mr.write("in/a", "1"), mr.write("far/b", "2")
     (mr.folder / "in/b").symlink_to("../far/b")

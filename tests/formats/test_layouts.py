@@ -213,3 +213,9 @@ def test_a_flag_that_fits_no_input_of_the_job_is_a_usage_error(each, reading, me
 )
 def test_a_manifest_is_read_from_the_row_that_names_a_path(content, rows):
     assert list(manifests.rows(iter(content.splitlines(keepends=True)), ".csv")) == rows
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.1", "a.ndjson-20250101"])
+def test_a_rotated_json_log_that_starts_inside_a_line_is_still_json(save, name):
+    records, unreadable = outcome(save(name, 'end": 0}\n{"n": 1}\n'))
+    assert records == [(2, {"n": 1})] and len(unreadable) == 1

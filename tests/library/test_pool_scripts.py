@@ -103,6 +103,40 @@ def test_a_call_sees_the_current_globals_of_a_local_module(mr):
     assert script(mr, text) == [f"[({scale}, 'open')] [{scale}]" for scale in (2, 3, 1)]
 
 
+def test_a_global_is_found_behind_decorators_tables_and_defaults(mr):
+    library = """
+        import enum, functools
+        SCALE = 1
+        def logged(function):
+            return lambda n: function(n)
+        def _plain(n):
+            return n * SCALE
+        _decorated, _partial, _table = logged(_plain), functools.partial(_plain), {"f": _plain}
+        _dispatched = functools.singledispatch(_plain)
+        class Color(enum.Enum):
+            RED = 1
+        class Settings:
+            size = 1
+            def read(self):
+                return self.size
+        def a(n): return _decorated(n)
+        def b(n): return _partial(n)
+        def c(n): return _table["f"](n)
+        def d(n, function=_plain): return function(n)
+        def e(n): return _dispatched(n)
+        def f(n): return Settings().read() * Color.RED.value
+    """
+    mr.write("library.py", library)
+    text = """
+        import library, mrtree
+        with mrtree.Pool(1) as pool:
+            for number, name in enumerate("abcdef", 2):
+                library.SCALE = library.Settings.size = number
+                print(*pool.map(getattr(library, name), [1]))
+    """
+    assert script(mr, text) == list("234567")
+
+
 def test_the_globals_that_the_caller_left_alone_stay_the_workers_own(mr):
     library = """
         import pathlib, time

@@ -180,6 +180,52 @@ job = job.then(pairs).then(last)
     }
 
 
+@pytest.mark.parametrize("each, lines", [("line", [1, 2, 3]), ("chunk", [None])])
+def test_a_later_batch_does_not_change_what_the_first_job_of_a_chain_sees(mr, each, lines):
+    job = f"""
+        from mrtree import Job, source
+        first = Job(lambda text: {{"n": source().line}}, each="{each}", emits="records")
+        job = first.then(Job(lambda docs: docs, batch=2, emits="records"))
+    """
+    mr.write("job.py", job), mr.write("a.txt", "x\ny\nz\n")
+    mr("run", "job.py", "a.txt", "--map-output", "{/.}.jsonl")
+    assert [json.loads(it)["n"] for it in (mr.folder / "a.jsonl").read_text().split()] == lines
+
+
+def test_prune_removes_the_file_of_an_input_that_has_a_new_number(mr, run):
+    run(pattern="clean/{#}.jsonl")
+    (mr.folder / "raw/a.jsonl").unlink()
+    run("--prune", pattern="clean/{#}.jsonl")
+    assert contents(mr.folder / "clean") == {"1.jsonl": lines(20), "2.jsonl": b""}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run same.py in --depends kept/a.jsonl -o kept/a.jsonl",
+        "run same.py in --depends kept -o kept/a.jsonl",
+        "run same.py in --depends kept --map-output kept/{rel}",
+        "run same.py -m a.txt --map-output {/.}.txt",
+        "run --map ./script.sh in -o script.sh",
+        "result job -o a.txt",
+        "result job -o same.py --format jsonl",
+    ],
+)
+def test_no_output_replaces_a_file_that_the_job_reads_beside_its_inputs(mr, arguments):
+    texts = {
+        "same.py": SAME,
+        "kept/a.jsonl": "mine",
+        "a.txt": "in/a.jsonl\n",
+        "script.sh": "#!/bin/sh\ncat\n",
+    }
+    for name, text in texts.items():
+        mr.write(name, text).chmod(0o755)
+    mr.write("in/a.jsonl", lines(1))
+    mr("run", "same.py", "-m", "a.txt", "--name=job", "--engine=inline")
+    assert "replace" in mr(*arguments.split(), code=2).stderr
+    assert {name: (mr.folder / name).read_text() for name in texts} == texts
+
+
 def test_the_store_keeps_no_copy_of_the_records(mr, run):
     mr.write("job.py", JOB.replace('yield {"n":', 'yield {"text": os.urandom(1 << 20).hex(), "n":'))
     mr.write("raw/a.jsonl", lines(*[1] * 15))
