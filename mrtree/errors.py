@@ -37,7 +37,7 @@ class Incomplete(MrtreeError):
     """Some calls failed. The rest of the work is saved under `id`, if the job has a name.
 
     `failures` has an object for each, with its `input`, `line`, `key`, `error` and `traceback`. `result` has
-    what `mrtree.map` would have returned, with None for each failed item.
+    what the other calls gave, if there is any. From `mrtree.map` it is a list with None for each failed item.
     """
 
     def __init__(self, message: str, id: str, failures: Sequence[Any], result: Any = None) -> None:

@@ -261,7 +261,7 @@ def gc(
     older_than: Annotated[
         str | None,
         typer.Option(
-            "--older-than", metavar="TIME", help="Also remove the jobs last run longer ago, such as 30d."
+            "--older-than", metavar="TIME", help="Also remove jobs not run within TIME, such as 30d."
         ),
     ] = None,
     *,

@@ -20,7 +20,7 @@ SECTIONS = {
     "The job": [
         Option("--set NAME=VALUE", "Set a parameter of the job. May be repeated.", repeats=True),
         Option("--each file|line|record|chunk|value|arrow", "What the mapper gets in each call."),
-        Option("--batch N", "Give the mapper a list of up to N at a time, or N rows with --each arrow."),
+        Option("--batch N", "Give the mapper lists of up to N arguments, or N rows with --each arrow."),
     ],
     "Shell commands, in place of JOB": [
         Option(
@@ -98,8 +98,8 @@ SECTIONS = {
         Option("--address URL", "The address of the Dask scheduler."),
     ],
     "Reusing work": [
-        Option("--dry-run", "Print what would run and why. Run nothing."),
-        Option("--watch", "Keep going: run again whenever the inputs or the job's code change."),
+        Option("--dry-run", "Print what would run and why. Store nothing, and write no output."),
+        Option("--watch", "Run again whenever the inputs or the job's code change."),
         Option("--fresh", "Reuse nothing from earlier runs."),
         Option("--checksum", "Compare inputs by their content instead of their size and times."),
         Option(
@@ -132,11 +132,11 @@ SECTIONS = {
         ),
         Option("--context-tokens N", "The model's context window. Default: what the server reports."),
         Option("--price IN,OUT", "Dollars for a million input and output tokens, to show the cost."),
-        Option("--budget USD", "Stop before this run costs more. It needs --price, and can be resumed."),
-        Option("--token-budget N", "Stop before this run uses more tokens. It can be resumed."),
+        Option("--budget USD", "Stop when this run reaches this cost. Needs --price. It can be resumed."),
+        Option("--token-budget N", "Stop when this run reaches N tokens. It can be resumed."),
         Option(
             "--reader EXT=CMD",
-            "Get the text of such documents from a command, as in 'png=tesseract {} -'. May be repeated.",
+            "Get the text of each .EXT document from CMD, as in 'png=tesseract {} -'. May be repeated.",
             repeats=True,
         ),
     ],
@@ -145,7 +145,7 @@ SECTIONS = {
             "--progress tree|plain|json|none",
             "What to show on stderr. Default: tree on a terminal, else plain.",
         ),
-        Option("-q --quiet", "Print nothing on stderr unless the job fails."),
+        Option("-q --quiet", "Print nothing on stderr but errors and failures."),
     ],
 }
 OPTIONS = {option.name: option for section in SECTIONS.values() for option in section}

@@ -104,7 +104,7 @@ def with_failures(leaf: bytes) -> bytes:
 
 
 def identity_with_failures(leaf: bytes, failures: Sequence[TaskFailure], base: int) -> bytes:
-    """Return what such a leaf's parent is keyed by: the start, stop and kind of each failure count too."""
+    """Return the identity of a leaf with failures: a hash of its key and each failure's range and kind."""
     return cache_key(leaf, [(it.start - base, it.stop - base, it.whole, it.block) for it in failures])
 
 

@@ -143,7 +143,7 @@ class WorkerProcess(WorkerHandle):
         return not data or len(self._status_data) == 2 * STATUS.size
 
     def _status(self, index: int) -> int | None:
-        """Return its process id (0) or its exit code (1), if the fork server has told it."""
+        """Return the process id (`index` 0) or exit code (`index` 1), if the fork server has sent it."""
         told = self._status_data[index * STATUS.size : (index + 1) * STATUS.size]
         return STATUS.unpack(told)[0] if len(told) == STATUS.size else None
 

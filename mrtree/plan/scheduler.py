@@ -167,7 +167,7 @@ class Scheduler:
 
     @property
     def gives_up(self) -> tuple[int, TaskFailure] | None:
-        """The fail-fast check's verdict, once no call before the first failed one is still to report."""
+        """The fail-fast check's verdict, or None while a call before the first failure is unreported."""
         if not (verdict := self._fail_fast.verdict):
             return None
         ahead = chain(self._pending[:1], self._retries, (work for work, _ in self._running.values()))

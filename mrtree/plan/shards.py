@@ -94,7 +94,7 @@ class ResultCache(Protocol):
     def key_range_key(self, identity: bytes, low: Rank | None, high: Rank | None) -> bytes: ...
 
     def broken_key(self, partial: Partial) -> bytes:
-        """Return a key for a merge in which keys failed. Nothing looks for it, so that is merged again."""
+        """Return the cache key of a merge with failures. It is never looked up, so the merge is redone."""
 
     def partial(self, key: bytes) -> Partial | None: ...
 

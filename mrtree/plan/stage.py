@@ -214,7 +214,7 @@ class LoadedJob(NamedTuple):
 
 @frozen
 class JobSpec:
-    """What a loader needs to build a job's plan. Every process builds its own, so no function is sent.
+    """What a loader needs to build a job's plan. Every process builds its own plan from it.
 
     kind       target                                   settings
     file       an absolute path, or path:name           the --set values
@@ -224,7 +224,7 @@ class JobSpec:
     pickle     a name for the job
 
     A pickle's `payload` is a `Job`, or a function from `Options` to a `Plan`. It may refer to `modules`,
-    and `version` stands for it in cache keys. Only the loader looks at `kind`.
+    and `version` stands for it in cache keys. Only the loader acts on `kind`.
     """
 
     kind: str

@@ -113,7 +113,7 @@ class Coordinator:
             stage.scheduler.close()
 
     def _dispatch(self, stage: StageRun) -> None:
-        """Fill the workers. Probing goes first, so that the tree is soon known, but one worker maps."""
+        """Give tasks to free workers: probes first, to learn the tree early, but keep one worker mapping."""
         engine, scheduler = self._engine, stage.scheduler
         while engine.has_room():
             maps_first = engine.size > 1 and not scheduler.running
@@ -316,7 +316,7 @@ class Coordinator:
                 self._recorder.record.hosts[str(slot)] = host
 
     def _with_calls(self, task: StageTask, death: Death) -> Death:
-        """Add the calls in flight to the death of a task whose calls are known by their permits."""
+        """Return `death` with the calls that a concurrent task had in flight, found from their permits."""
         if not task.concurrency:
             return death
         calls = tuple(position for id, position in self._permits.calls() if id == task.id)

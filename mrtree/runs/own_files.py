@@ -61,7 +61,7 @@ class OwnFiles:
 
     @property
     def dropper(self) -> Dropper | None:
-        """With --map-output: a function from all the inputs to the indexes of those that are such outputs."""
+        """A function that finds the job's own --map-output files among the inputs, if that option is set."""
         return self._check_map_output if self._files else None
 
     def _check_map_output(self, names: list[str], roots: list[tuple[int, str]]) -> set[int]:

@@ -477,7 +477,7 @@ class Runner:
 
 
 def _exists(name: str) -> bool:
-    """Return whether an input is still there. A remote one, or a member of an archive that is, may be."""
+    """Return whether an input may still exist. URLs, and members of an existing archive, are assumed to."""
     try:
         os.stat(name)
     except NotADirectoryError:

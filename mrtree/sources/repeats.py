@@ -80,7 +80,7 @@ class SeenFiles:
             self.outputs_found[given] = None
 
     def new(self, runs: Iterable[list[str]], remember: bool) -> Iterator[list[str]]:
-        """Yield each run without its repeats. A run lies in one folder, and repeats none of its own names."""
+        """Yield each list without the names seen before. A list is of one folder, and has no repeats."""
         for run in runs:
             folder = _folder_of(run[0])
             real = self._resolve(folder)

@@ -117,7 +117,7 @@ def read(folder: str, location: bytes) -> bytes:
 
 
 def sync(folder: str, packs: Iterable[bytes], *, new: bool) -> None:
-    """Wait until the packs are on disk. If any is `new`, so is its name."""
+    """Wait until the packs are on disk. With `new`, sync their folder and the store's folder too."""
     paths = [path(folder, pack) for pack in packs] + [f"{folder}/{FOLDER}", folder] * new
     try:
         for name in paths:

@@ -95,7 +95,7 @@ class StoredResults:
             self.reads.update(address[-1] for address in self._database.keys(addresses.reads(it.version.map)))
 
     def _keys_for(self, by_older_code: bool) -> ShardKeys:
-        """Return the keys of new results: see `ReuseRules.keys`."""
+        """Return the `ShardKeys` under which new results are stored. See `ReuseRules.keys`."""
         return self._keys[1 if by_older_code else 0]
 
     def _note_reads(self, reads: int, by_older_code: bool) -> bytes:

@@ -250,5 +250,5 @@ class Collector:
 
 
 def absorb_after(single: bool, retries: int, tolerant: bool) -> int | None:
-    """Return after how many failures a task stops ending a checkpoint at each. None means never."""
+    """Return how many of a task's failures each end a checkpoint, or None if all of them do."""
     return None if single or retries else 0 if tolerant else _SPLITS
