@@ -121,7 +121,8 @@ class DocumentReader:
             path = f"./{path}" if path.startswith("-") else path
             variables = {VARIABLES[it]: NAME_PARTS[it](path) for it in command.placeholders}
             with context.permit("reader", self._client.options.workers or os.cpu_count()):
-                output = b"".join(command.run(None if command.placeholders else _blocks(file), variables))
+                stdin = None if command.placeholders else _blocks(file)
+                output = b"".join(command.run(stdin, variables, timeout=self._client.options.timeout))
             if output.strip():
                 self._client.keep(key, output)
         try:

@@ -17,6 +17,7 @@ from mrtree.errors import CallError, MrtreeError, UsageError
 from mrtree.llm import documents, estimate, schema, trace
 from mrtree.llm.client import ModelClient, sendable
 from mrtree.llm.client.conversation import Question
+from mrtree.llm.client.errors import TooLong
 from mrtree.llm.client.server import RetryPolicy
 from mrtree.llm.prompts import Prompter
 from mrtree.llm.reduction import ask_in_parts
@@ -123,6 +124,11 @@ def parse_schema(given: Any, name: str) -> WantedFields:
     def conform(field: str, value: Any) -> Any:
         for error in validator.evolve(schema=types[field]).iter_errors(value):
             raise Mismatch(f"{field}{error.json_path[1:]}: {shorten(error.message, 200)}")
+        try:  # JSON Schema takes NaN for a number, and checks formats only in some of its drafts
+            json.dumps(value, allow_nan=False)
+            _typed(value, types[field])
+        except (ValueError, OverflowError) as error:
+            raise Mismatch(f"{field}: {shorten(str(error), 200)}") from None
         return value
 
     def check_record(record: dict[str, Any]) -> None:
@@ -142,6 +148,10 @@ def plan(
     """Return the job's plan. `json_schema` is a schema, or the path of one."""
     if (fields is None) == (json_schema is None):
         raise UsageError("extract needs either --set fields='NAME TYPE, …' or --set schema=FILE")
+    if not isinstance(fields, str | None):
+        raise UsageError(
+            f"fields must be one text, such as 'party, amount float?', not {shorten(repr(fields), 80)}"
+        )
     if isinstance(json_schema, str):
         wanted = parse_schema(_read_json(json_schema), json_schema)
     else:
@@ -267,10 +277,16 @@ class _Extractor:
                 merged[name] = next(it for it in candidates if it.value)._replace(value=list(items.values()))
             elif candidates:
                 conflicts[name] = candidates
-        return merged | (self._choose(conflicts) if conflicts else {})
+        if not conflicts:
+            return merged
+        self._client.tally("fields with conflicting values", len(conflicts))
+        return merged | self._choose(conflicts)
 
     def _choose(self, conflicts: Mapping[str, list[_Found]]) -> dict[str, _Found]:
-        """Have the model pick one of each field's values. If it picks none of them, the earliest stands."""
+        """Have the model pick one of each field's values. If it picks none of them, the earliest stands.
+
+        Values that do not fit in one prompt are asked about field by field, and then half by half.
+        """
 
         def chosen(answer: Mapping[str, Any], name: str) -> _Found | None:
             return next((it for it in conflicts[name] if it.value == answer[name]), None)
@@ -286,10 +302,20 @@ class _Extractor:
         asked = schema.record({name: self._wanted.types[name] for name in conflicts}) | dict(
             self._wanted.definitions
         )
-        answer = self._prompter.ask(
-            _CHOOSE.format(values=listed), schema=asked, check=check, repair=repair, tries=2
-        )
-        self._client.tally("fields with conflicting values", len(conflicts))
+        try:
+            answer = self._prompter.ask(
+                _CHOOSE.format(values=listed), schema=asked, check=check, repair=repair, tries=2
+            )
+        except TooLong:
+            if len(conflicts) > 1:
+                return {name: self._choose({name: found})[name] for name, found in conflicts.items()}
+            [(name, found)] = conflicts.items()
+            if len(found) <= 2:
+                raise
+            halves = found[: len(found) // 2], found[len(found) // 2 :]
+            return self._choose(
+                {name: [self._choose({name: it})[name] if it[1:] else it[0] for it in halves]}
+            )
         return {name: chosen(answer, name) or conflicts[name][0] for name in conflicts}
 
 

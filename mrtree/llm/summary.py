@@ -68,6 +68,7 @@ _NO_CITATIONS = "This report cites no document, so its claims cannot be traced t
 _LONGEST_PART = 24_000  # tokens. Short notes on more than this would say too little of it
 _MOST_NAMED = 100  # documents in one list at the end of a report
 _RECORD_SUFFIX = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet|pickle|pkl)(\.\w+)?$", re.IGNORECASE)
+_BINARY_SUFFIX = re.compile(r"\.(parquet|pickle|pkl|gz|bz2|xz|zst|pdf|docx|xlsx)$", re.IGNORECASE)
 
 
 class Note(NamedTuple):
@@ -97,6 +98,8 @@ def plan(settings: SummarySettings, options: Options) -> Plan:
         raise UsageError(f"--set words must be at least 1, not {settings.words}")
     wants_records = options.format or _RECORD_SUFFIX.search(options.output or "")
     as_records = settings.by != "all" and bool(wants_records)
+    if not as_records and (binary := _BINARY_SUFFIX.search(options.output or "")):
+        raise UsageError(f"this summary is Markdown, which cannot be written as {binary[0]}; use .md")
     built = estimate.document_plan(
         "summarize", lambda client: _Summarizer(settings, client, as_records).steps(), options
     )

@@ -18,6 +18,8 @@ from mrtree.plan.stage import Dependency, JobSpec, LoadedJob, ModuleSources, Pla
 from mrtree.worker.errors import explain
 
 JOB_MODULE = "mrtree_job"  # stored values name their classes by it, so it must not change
+# The ends of the variables that name a model's server. A worker must call the one that the cache keys name.
+_SERVER_VARIABLES = "_API_BASE", "_BASE_URL", "AZURE_OPENAI_ENDPOINT"
 _MODEL_OPTIONS = (
     "model",
     "api_base",
@@ -121,6 +123,7 @@ def _described(plan: Plan, spec: JobSpec, sources: ModuleSources) -> Plan:
         code=tuple(code),
         dependencies=(*plan.dependencies, *dependencies),
         required_paths=tuple(required),
+        sent_env=tuple(name for name in os.environ if plan.uses_model and name.endswith(_SERVER_VARIABLES)),
         from_python=spec.kind == "pickle",
         runs_commands=spec.kind == "shell",
     )

@@ -191,6 +191,7 @@ class Plan:
     from_python: bool = False  # the job was passed in as an object, so no command can load it again
     runs_commands: bool = False  # its calls are commands, whose stderr takes the place of a traceback
     required_paths: tuple[str, ...] = ()  # that every worker must see
+    sent_env: tuple[str, ...] = ()  # sent to every worker, as `env` is, but in no cache key
 
     def given(self, options: Options) -> Plan:
         """Return this plan with the options that override its own settings."""

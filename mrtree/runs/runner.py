@@ -170,7 +170,7 @@ class Runner:
             store=job.folder if job.options.engine != "inline" else None,
             run_id=run_id,
             generation=self.versions.generation,
-            env={name: os.environ.get(name) for name in self._plan.env},
+            env={name: os.environ.get(name) for name in self._plan.env + self._plan.sent_env},
             stdin=self._spool_stdin(),
             job_folder=job.folder if self._engine else None,
             first_input="".join(job.arguments[:1]),

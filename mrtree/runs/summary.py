@@ -174,4 +174,6 @@ def stopped(why: str, record: JobRecord, options: Options) -> str:
     inputs = counts(record)
     total = count(inputs.total, "input") + " found so far" * (not record.listed)
     saved = f"{inputs.done:,} of {total} are saved. " if inputs.done else ""
+    if inputs.done and inputs.done == inputs.total and record.listed:  # what is left comes after the map
+        saved = "The work so far is saved. "
     return f"{why}\n{saved}Go on: {command(f'resume {record.id}', options)}"

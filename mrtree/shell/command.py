@@ -7,9 +7,10 @@ import os
 import re
 import shutil
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple
@@ -47,20 +48,45 @@ class Command:
         self.option, self.version, self.placeholders = parsed.option, parsed.version, parsed.placeholders
 
     def run(
-        self, stdin: Iterable[bytes] | None, variables: Mapping[str, str], files: Sequence[str] = ()
+        self,
+        stdin: Iterable[bytes] | None,
+        variables: Mapping[str, str],
+        files: Sequence[str] = (),
+        timeout: float | None = None,
     ) -> Iterator[bytes]:
-        """Yield the command's stdout as it comes, and raise at the end if the command failed."""
+        """Yield the command's stdout as it comes, and raise at the end if the command failed.
+
+        `timeout` is for a command inside a call that the engine does not time.
+        """
         errors = _Stderr()
         with self._start(stdin is not None, variables, files) as process:
             if call := context.current.get(None):
                 call.on_timeout = process.kill
-            yield from process.exchange(stdin or (), errors.add)
+            with self._killed_after(timeout, process) if timeout else nullcontext():
+                yield from process.exchange(stdin or (), errors.add)
         if process.exit_code:
             raise self._failure(process.exit_code, errors.text())
         if printed := errors.text():
             sys.stderr.write(printed)
         for name, amount in errors.counters.items():
             context.count(name, amount)
+
+    @contextmanager
+    def _killed_after(self, seconds: float, process: CommandProcess) -> Iterator[None]:
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            process.kill()
+
+        timer = threading.Timer(seconds, expire)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+        if expired.is_set():
+            raise CallError(f"{self.option} timed out after {seconds:g} s")
 
     def _start(self, has_stdin: bool, variables: Mapping[str, str], files: Sequence[str]) -> CommandProcess:
         how = self._environment | dict(variables), has_stdin, self._inherited

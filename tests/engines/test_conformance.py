@@ -113,11 +113,12 @@ def test_a_shell_job(mr, engine):
     assert mr("run", *commands, "in", *engine).stdout.split() == [f"n{number}" for number in range(1, 10)]
 
 
-def test_a_model_job(mr, engine):
+def test_a_model_job_calls_the_server_that_the_coordinator_names(mr, engine):
     for number in range(6):
         mr.write(f"in/{number}.txt", f"m{number} and more")
     with FakeModel() as server:
-        report = mr("run", "summarize", "in", "--api-base", server.url, *engine).stdout
+        run = "run", "summarize", "in", "--model", "hosted_vllm/small", *engine
+        report = mr(*run, env={"HOSTED_VLLM_API_BASE": server.url}).stdout
     assert marks(report) == set(range(6)) and len(server.paid) == 7
 
 

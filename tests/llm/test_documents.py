@@ -10,7 +10,7 @@ import openpyxl
 import pptx
 import pytest
 from support.fake_model import marks
-from support.model_jobs import docx, folder, inline, mapper, pdf, run, summarize, zipped
+from support.model_jobs import docx, folder, inline, local, mapper, pdf, run, summarize, zipped
 
 from mrtree import File
 from mrtree.errors import CallError
@@ -172,6 +172,19 @@ def test_a_reader_that_fails_or_has_no_use_is_named():
     assert done.code != 0 and "d/a.png" in done.err and "broken lens" in done.err
     done = run([{"text": "x"}], mapper(), options=("--reader", "png=cat"))
     assert done.code == 2 and "--reader" in done.err
+
+
+def test_a_reader_that_hangs_fails_its_document_at_the_timeout():
+    folder(a_png="x", b_txt="m1")
+    done = local("d", "--reader", "png=sleep 600 | cat", "--timeout", 2, job="summarize")
+    assert done.code == 3 and "d/a.png" in done.err and "--reader timed out after 2 s" in done.err
+
+
+@pytest.mark.parametrize("name", ["report.md.gz", "report.parquet", "report.PDF"])
+def test_markdown_is_not_written_under_the_name_of_a_binary_format(model, name):
+    folder(a_txt="m1")
+    done = inline("d", "-o", name, job="summarize")
+    assert done.code == 2 and "is Markdown" in done.err and not model.calls
 
 
 def word_file(body):

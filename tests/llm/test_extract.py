@@ -78,6 +78,29 @@ def test_a_long_document_is_read_in_parts_and_merged(model):
     assert "part 2" in here("why", "job", "d/long.txt").out
 
 
+def test_conflicting_values_that_do_not_fit_in_one_prompt_are_chosen_in_rounds(model):
+    filler = "The usual terms apply to this.\n\n" * 70
+    folder(long_txt="".join(f"amount={number} {filler}" for number in [*range(10, 25), 99, *range(25, 40)]))
+
+    def reply(call):
+        numbers = re.findall(r"amount=(\d+)", call.document) if call.document else None
+        numbers = re.findall(r"^- (\d+)", call.prompt, re.MULTILINE) if numbers is None else numbers
+        return dict.fromkeys(call.schema["properties"], max(map(int, numbers), default=None))
+
+    model.reply, model.window = reply, 1000
+    assert records(extract("amount int, total int")) == [{"path": "d/long.txt", "amount": 99, "total": 99}]
+
+
+@pytest.mark.parametrize("wrong", ['{"size": NaN}', '{"size": 1e999}', '{"day": "soon"}'])
+def test_a_value_that_a_schema_lets_through_but_no_column_can_hold_is_asked_for_again(model, wrong):
+    many(1)
+    kinds = {"size": {"type": "number"}, "day": {"type": "string", "format": "date"}}
+    script = [wrong, '{"size": 2}']
+    model.reply = lambda call: Choice({"content": script.pop(0)})
+    given = {"$schema": "http://json-schema.org/draft-04/schema#", "properties": kinds}
+    assert llm.extract("d", schema=given, engine="inline") == [{"path": "d/000.txt", "size": 2, "day": None}]
+
+
 def test_a_quote_must_occur_in_the_document(model):
     folder(a_txt="Paid by\n  Ann today")
     script = ["Paid by Bob", "by Ann"]
@@ -132,6 +155,9 @@ def test_a_json_schema_is_sent_with_its_descriptions_and_enforced(model):
         ({"schema": {"properties": {"a": {"$ref": "#/$defs/gone"}}}}, "its own"),
         ({"fields": "a", "budget": 1}, "needs --price"),
         ({"fields": "a", "model_option": {"api_key": "x"}}, "cannot set api_key"),
+        ({"fields": "a", "model_option": {"extra_body": {"stream": True}}}, "extra_body must be"),
+        ({"fields": "a", "model_option": {"extra_body": 3}}, "extra_body must be"),
+        ({"fields": ["a", "b"]}, "must be one text"),
     ],
 )
 def test_a_mistake_is_refused_before_any_call(model, arguments, message):

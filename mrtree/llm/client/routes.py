@@ -149,7 +149,10 @@ def find(name: str, settings: Mapping[str, Any], forced_base: str | None, base: 
     body = {setting: value for setting, value in settings.items() if setting not in ADDRESS_SETTINGS}
     if kind != "litellm":
         body.pop("drop_params", None)  # asks litellm to leave out what a provider lacks; these lack nothing
-        body.update(body.pop("extra_body", None) or {})
+        extra = body.pop("extra_body", None) or {}
+        if not isinstance(extra, Mapping) or not extra.keys().isdisjoint(RESERVED_SETTINGS):
+            raise UsageError(f"extra_body must be a JSON object with none of {', '.join(RESERVED_SETTINGS)}")
+        body.update(extra)
     is_file = kind in ("gguf", "onnx") and os.path.isfile(model)
     stamp = (os.path.getsize(model), os.path.getmtime(model)) if is_file else None
     return Model(route, body, (model, stamp, sorted(body.items())))
