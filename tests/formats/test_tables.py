@@ -95,7 +95,10 @@ def test_a_header_above_wider_rows_is_not_taken_for_a_title(save, content):
 
 
 def test_a_table_above_another_is_not_taken_for_a_title(save):
-    good, bad = outcome(save("a.csv", "a,b,c\n1,2,3\n\nw,x,y,z\n1,2,3,4\n5,6,7,8\n"))
+    path = save("a.csv", "a,b,c\n1,2,3\n\nw,x,y,z\n1,2,3,4\n5,6,7,8\n")
+    with pytest.raises(CallError, match="lines 1 and 4 both seem to start a table"):
+        outcome(path)
+    good, bad = outcome(path, skip=0)
     assert (good, [line for line, _ in bad]) == ([(2, {"a": "1", "b": "2", "c": "3"})], [4, 5, 6])
 
 
