@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Self
@@ -42,12 +42,16 @@ def plan(options: Options, by: str, of: str, decimal: str | None = None) -> Plan
     """Return `stats` as the command line runs it: with the kernel's parser, and a review of the groups."""
     stats = ColumnStats.parse(by, of, decimal)
     plain = compile_job(stats.job(), options)
-    stage = replace(
-        plain.stages[0],
-        bulk=stats.measure_batch if _KERNEL and not options.each else None,
-        reading=replace(plain.stages[0].reading, decimal=decimal, known_columns=stats.columns),
-    )
+    stage = replace(plain.stages[0], bulk=stats.measure_batch if _KERNEL and not options.each else None)
     return replace(plain, stages=(stage,), review=similar_groups)
+
+
+@dataclass(frozen=True)
+class StatsJob(Job[Any, Any]):
+    """A `Job` with two more settings for its reader, which `plan.stage.Reading` describes."""
+
+    decimal: str | None = None
+    known_columns: tuple[str, ...] = ()
 
 
 class ColumnStats:
@@ -63,7 +67,14 @@ class ColumnStats:
         return cls([name.strip() for name in by.split(",")], of.strip(), decimal)
 
     def job(self) -> Job[Any, Any]:
-        return Job(self.measure, reducers.stats, each="record", key_names=self.columns[:-1])
+        return StatsJob(
+            self.measure,
+            reducers.stats,
+            each="record",
+            key_names=self.columns[:-1],
+            decimal=self._decimal,
+            known_columns=self.columns,
+        )
 
     def measure(self, record: dict[str, Any]) -> Iterator[tuple[Any, int | float]]:
         try:

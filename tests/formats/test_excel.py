@@ -6,7 +6,9 @@ import pytest
 import xlwt
 from support.reading import arguments, left_out, outcome
 
+import mrtree
 from mrtree.errors import CallError
+from mrtree.jobs import stats
 
 LOADS = [["city", "kg"], ["Oslo", 3], ["Rome", 4.5]]
 RECORDS = [{"city": "Oslo", "kg": "3"}, {"city": "Rome", "kg": "4.5"}]
@@ -54,6 +56,7 @@ def test_a_decimal_comma_applies_to_text_and_not_to_numbers(workbook, mr):
     path = workbook(May=[["city", "kg"], ["Oslo", 1.125], ["Oslo", 12.5], ["Oslo", "1.000,25"]])
     done = mr("run", "stats", path, "--set=by=city", "--set=of=kg", "--set=decimal=,")
     assert '"sum":1013.875' in done.stdout
+    assert mrtree.run(stats.job("city", "kg", decimal=","), [path])["Oslo"]["sum"] == 1013.875
 
 
 def test_each_kind_of_workbook_is_read(tmp_path, workbook):
