@@ -141,6 +141,11 @@ def probe(generation: str, settings: object, names: Sequence[str], identities: b
     return cache_key(generation, settings, listed)
 
 
+def splits(generation: str, settings: object, digest: bytes) -> bytes:
+    """Return the key of the splits of any compressed file whose bytes have this digest."""
+    return cache_key(generation, "splits", settings, digest)
+
+
 def split_version(digest: bytes, layout: bytes) -> bytes:
     return xxh3_128_digest(digest + layout)
 

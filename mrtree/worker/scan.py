@@ -159,6 +159,7 @@ class ReadResult(NamedTuple):
     digest: bytes | None = None
     error: str | None = None
     is_plain: bool = False  # whether it is known not to be compressed, so that its bytes are its content
+    entry: bytes | None = None  # the address at which a compressed file's splits are cached by its bytes
 
 
 class ReadTask(NamedTuple):
@@ -195,25 +196,42 @@ class Probed(NamedTuple):
 def read_inputs(task: ReadTask) -> dict[int, ReadResult]:
     """Run a `ReadTask`: read inputs, to split them or to hash them."""
     run = context.this_run()
-    stage, options = run.plan.stages[0], run.config.options
-    split_size, found = options.split_size or formats.mode(stage.each).split_size, {}
+    options, found = run.config.options, {}
     for index, name, stamp in task.inputs:
         input = Input(
             name, run.config.stdin if name == "-" and run.config.stdin else name, stamp, run.sources
         )
         try:
-            splits = digest = None
+            splits = digest = entry = None
             if not task.digest_kind:
-                splits = formats.split(input, stage.each, stage.reading, split_size, run.reader_scratch)
+                splits, entry = _split(input, run)
             if task.digest_kind or (splits is None and (options.checksum or name == "-")):
                 digest = input.digest(raw=task.digest_kind != CONTENT)
             is_plain = bool(digest and options.checksum and not input.compression)
-            found[index] = ReadResult(
-                input.stamp, splits and list(map(tuple, splits)), digest, None, is_plain
-            )
+            found[index] = ReadResult(input.stamp, splits, digest, None, is_plain, entry)
         except (CallError, OSError) as error:
             found[index] = ReadResult(stamp, error=getattr(error, "strerror", None) or str(error))
     return found
+
+
+def _split(input: Input, run: context.RunContext) -> tuple[Sequence[Sequence[Any]] | None, bytes | None]:
+    """Return an input's splits and, for a large compressed file, the address at which they are cached.
+
+    Each rotation renames every old log. To hash its bytes is much quicker than to decompress it again.
+    """
+    stage, stamp, entry = run.plan.stages[0], input.stamp, None
+    size = run.config.options.split_size or formats.mode(stage.each).split_size
+    if input.is_local and input.size >= _CACHED_ALONE and input.compression:
+        settings = size, input.compression, formats.settings(input.name, stage.each, stage.reading)
+        entry = addresses.SPLITS + keys.splits(run.config.generation, settings, input.digest(raw=True))
+        if stored := run.link.committed([entry])[0]:
+            return pickle.loads(stored), entry
+    found = formats.split(input, stage.each, stage.reading, size, run.reader_scratch)
+    splits = None if found is None else [tuple(it) for it in found]
+    if not (splits and entry and input.stamp[:5] == stamp[:5]):
+        return splits, None
+    run.link.send(Put(entry, pickle.dumps(splits, PROTOCOL)))
+    return splits, entry
 
 
 def probe(task: Probe) -> Probed | Deferred:
@@ -323,7 +341,7 @@ class _Prober:
                 it.error or it.stamp[:5] != self._stamp(at)[:5] for at, it in zip(some, found, strict=True)
             ):
                 self._run.link.send(Put(address, pickle.dumps(list(map(tuple, found)), PROTOCOL)))
-        self._entries += units
+        self._entries += [*units, *(it.entry for it in self._read_results.values() if it.entry)]
         return None
 
     def _cache_units(self, wanted: list[int], kind: int) -> dict[bytes, list[int]]:
@@ -439,7 +457,7 @@ class _Prober:
 
     def _parts_of(self, at: int) -> Iterator[_Part]:
         name, stage = self._names[at], self._stage
-        stamp, splits, digest, error, _ = self._read_results.get(at) or ReadResult(self._stamp(at))
+        stamp, splits, digest, error, *_ = self._read_results.get(at) or ReadResult(self._stamp(at))
         error = error or self._errors.get(at)
         if not splits:
             version = cache_key(

@@ -1,5 +1,6 @@
 """What a result depends on is recorded as it happens, and no output replaces an input."""
 
+import gzip
 import json
 import os
 import shutil
@@ -153,6 +154,33 @@ def test_fresh_reads_a_file_again_to_split_it(mr):
     values(mr, "in")
     assert cached_splits() == before and len(before) == 1
     assert values(mr, "in", "--fresh") == [200_000] and cached_splits() != before
+
+
+def test_a_renamed_compressed_file_is_split_again_only_if_its_name_or_bytes_need_it(mr):
+    def compress(name, digit):
+        (mr.folder / "in" / name).write_bytes(gzip.compress(b"a,b\n" + b"%d,2\n" % digit * 100_000, 0))
+
+    def rerun(*rename):
+        if rename:
+            os.rename(*(mr.folder / "in" / name for name in rename))
+        return values(mr, "in"), len(take_calls(mr))
+
+    (mr.folder / "in").mkdir()
+    job = """
+from mrtree import formats
+def split(*arguments, original=formats.split):
+    return note_call(1) or original(*arguments)
+formats.split = split
+job = Job(lambda row: [("k", int(row.get("a", 0)))], reducers.sum, each="record")
+"""
+    mr.write("job.py", HEAD + job), compress("1.csv.gz", 1)
+    assert rerun() == ([100_000], 1)
+    assert (
+        rerun() == rerun("1.csv.gz", "2.csv.gz") == rerun() == rerun("2.csv.gz", "3.csv.gz") == ([100_000], 0)
+    )
+    compress("3.csv.gz", 3)
+    assert rerun() == ([300_000], 1)
+    assert rerun("3.csv.gz", "3.gz") == ([300_000], 1)
 
 
 def test_a_rerun_tries_an_input_again_that_was_out_of_reach(mr):
