@@ -50,6 +50,7 @@ class Step:
     key: Callable[[Row], Any] | None = None
     version: Any = None  # all that its rows depend on
     calls_model: bool = False
+    only_reads: bool = False  # it makes rows of the inputs, and waits for nothing
     fresh: bool = False  # it runs again on every run
     skips_errors: bool = False  # all its failures are tolerated
     concurrency: int | None = None  # a lower limit than the job's
@@ -97,9 +98,12 @@ def _stage(step: Step, each: str, following: Step | None, client: ModelClient) -
     policy = Policy(tolerate=text.Tolerance(percent=100 * step.skips_errors))
     if step.calls_model:
         policy = replace(policy, concurrency=min(step.concurrency or 1 << 30, client.limits.concurrency))
-    # --timeout and --rate are for each request, of which a call can make thousands. And to tolerate the one
-    # call that has all the rows would make an empty result a complete one.
-    fixed_policy = ("rate", *(("timeout", "concurrency") if step.calls_model else ()))
+    # --timeout and --rate are for each request, of which a call can make thousands.
+    fixed_policy = ["rate", "timeout", "concurrency"] if step.calls_model else ["rate"]
+    if step.only_reads:  # threads would slow it down
+        fixed_policy.append("concurrency")
+    if step.key is one_group and not step.skips_errors:
+        fixed_policy.append("tolerate")  # to skip the one call that has all the rows would leave no result
     return Stage(
         step.name,
         each,
@@ -112,8 +116,7 @@ def _stage(step: Step, each: str, following: Step | None, client: ModelClient) -
         redo=redo if step.fresh or step.redo_if else None,
         dependencies=step.dependencies,
         sees_failures=step.sees_failures,
-        fixed_policy=fixed_policy
-        + (("tolerate",) if step.key is one_group and not step.skips_errors else ()),
+        fixed_policy=tuple(fixed_policy),
     )
 
 

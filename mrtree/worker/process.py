@@ -185,7 +185,9 @@ class _Worker:
             self._call_runner()
             if not self._reporting_errors(initializer.run, start, self._guard):
                 os._exit(1)  # no call may run without it
-        import_early(start.job)
+        else:
+            import_early(start.job)
+            gc.freeze()  # these are all libraries' objects, which need not be walked when the worker ends
         self._send(Ready())
 
     def _begin(self, begin: Begin) -> None:

@@ -50,8 +50,8 @@ def code_map(op: config.CodeMapConfig, scope: OperatorScope) -> list[Step]:
 
 def code_filter(op: config.CodeConfig, scope: OperatorScope) -> list[Step]:
     """Keep the rows for which the user's `transform` is true."""
-    fixed_policy = function_in(op.code, scope.location / "code", "transform")
-    step = Step(op.name, lambda row: [row] if fixed_policy(row.data) else [])
+    keeps = function_in(op.code, scope.location / "code", "transform")
+    step = Step(op.name, lambda row: [row] if keeps(row.data) else [])
     return [step, *([first(op.name, op.limit)] if op.limit else [])]
 
 

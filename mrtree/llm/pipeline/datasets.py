@@ -88,7 +88,7 @@ class Dataset:
             return self.rows_of(argument, f"{source.name}:{source.line}")
 
         version = self.kind, self.path or self._settings.path, self.has_documents and self._reader.version
-        return Step(self.name, read, version=version, dependencies=self._reader.dependencies)
+        return Step(self.name, read, version=version, only_reads=True, dependencies=self._reader.dependencies)
 
     def rows_of(self, argument: Any, name: str) -> Iterable[Row]:
         """Return the rows of a record, a `File` or the rows in memory. `name` is a record's file and line."""
