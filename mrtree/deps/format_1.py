@@ -21,7 +21,7 @@ from mrtree.deps import modules
 from mrtree.deps.dependencies import Program, Revision
 from mrtree.deps.hashing import cache_key
 from mrtree.deps.keys import CodeVersion
-from mrtree.deps.versions import Digests, labelled
+from mrtree.deps.versions import CHOSEN_JOB, Digests, labelled
 from mrtree.options import Options
 from mrtree.plan.stage import LoadedJob, Stage
 
@@ -81,7 +81,8 @@ def code_versions(
 ) -> list[CodeVersion]:
     """Return the version that format 1 would give each stage. `then` has the last such run's digests."""
     plan = loaded.plan
-    code, rest = labelled(plan.code, now), labelled(plan.dependencies, now)
+    code = labelled(plan.code, now)
+    rest = labelled((it for it in plan.dependencies if it.label != CHOSEN_JOB), now)
     if any(it == Revision(it.label.removeprefix("mrtree's "), 1) for it in plan.code):
         code = [("the job", then.get("the job", ""))]  # the hash of a built-in job's source in that release
     return [

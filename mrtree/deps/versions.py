@@ -12,6 +12,8 @@ from mrtree.plan.stage import Dependency, JobSpec, Plan
 
 Digests = Mapping[str, str]  # a dependency's label -> its digest in hex
 
+CHOSEN_JOB = "the choice of job from the file"  # a dependency's label
+
 
 def job_id(spec: JobSpec, plan: Plan, sources: Sequence[str], options: Options) -> str:
     """Return the name of a job's store: --name, or else a hash of the job and of where its inputs are."""

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from mrtree.deps import FileDependency, Revision, Value, Variable, modules
+from mrtree.deps.versions import CHOSEN_JOB
 from mrtree.errors import MrtreeError, UsageError
 from mrtree.job import Job, compile_job
 from mrtree.loader.parameters import call_with
@@ -36,6 +37,11 @@ def path_and_name(target: str) -> tuple[str, str]:
     """Split job.py:name into the file and the job's name in it, which is `job` if none is given."""
     path, _, name = target.rpartition(":")
     return (path, name) if path and name.isidentifier() and not os.path.isfile(target) else (target, "job")
+
+
+def chosen_job(kind: str, target: str) -> str:
+    """Return which of a file's jobs, or which built-in job, a spec names."""
+    return path_and_name(target)[1] if kind == "file" else target if kind == "builtin" else ""
 
 
 def job_name(spec: JobSpec) -> str:
@@ -117,6 +123,9 @@ def _described(plan: Plan, spec: JobSpec, sources: ModuleSources) -> Plan:
         Value("the reading options", (first.each, encoding, delimiter)),
         *([Value("the table options", list(layout.items()))] if layout else ()),
     ]
+    # With --name, several jobs of one file may take turns in one store.
+    if spec.kind == "file" and (name := chosen_job(spec.kind, spec.target)) != "job":
+        dependencies.append(Value(CHOSEN_JOB, name))
     return replace(
         plan,
         name=job_name(spec),

@@ -13,6 +13,7 @@ from mrtree.deps.format_1 import Format1Keys
 from mrtree.deps.keys import CodeVersion
 from mrtree.deps.modules import Import
 from mrtree.errors import MrtreeError
+from mrtree.loader import chosen_job
 from mrtree.runs import summary
 from mrtree.runs.prepare import Prepared
 from mrtree.store import addresses
@@ -69,6 +70,9 @@ class RunVersions:
         """Find out which results of format 1 still hold."""
         loaded, stages = self._job.loaded, self._job.loaded.plan.stages
         if before.format == 1:
+            # Its keys do not say which job made a result.
+            if chosen_job(before.kind, before.target) != chosen_job(loaded.spec.kind, loaded.spec.target):
+                return
             self._comparable = format_1.code_versions(
                 loaded,
                 self._job.options,

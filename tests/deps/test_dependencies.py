@@ -141,6 +141,22 @@ job = Job(mapper, depends=["data"])
     assert [value for _, value in mr.pairs("resume", "job")] == [1, 1]
 
 
+@pytest.mark.parametrize("fields", ["", "map_version='1'"])
+@pytest.mark.parametrize("pause", [0, 0.01])
+def test_the_jobs_of_one_file_share_no_results_under_one_name(mr, fields, pause):
+    mr.write("in", "text")
+    jobs = f"""
+def giving(number):
+    return Job(lambda file: time.sleep({pause}) or [("k", number)], reducers.sum, {fields})
+job, a, b = map(giving, range(3))
+"""
+    mr.write("job.py", HEAD + jobs)
+    found = [
+        mr.pairs("run", f"job.py{it}", "in", "--name=job")[0][1] for it in (":a", ":b", "", ":job", ":a")
+    ]
+    assert found == [1, 2, 0, 0, 1]
+
+
 def test_fresh_reads_a_file_again_to_split_it(mr):
     mr.write("in", "1\n" * 200_000)
     mr.write("job.py", f"{HEAD}job = Job(lambda line: [('k', 1)], reducers.sum, each='line')")

@@ -53,6 +53,14 @@ def test_old_results_are_not_used_for_other_code(mr, runs):
     assert mr.pairs(*runs["values"]) == [("total", sum(range(60)))]
 
 
+def test_old_results_are_not_used_for_another_job_of_the_same_file(mr, runs):
+    with closing(Database(str(mr.state / "values"))) as database:
+        database.put(b"#job", database.get(b"#job").replace(b"job.py:values", b"job.py:other"))
+        database.commit()
+    assert mr.pairs(*runs["values"]) == [("sum", sum(range(60)))]
+    assert len(take_calls(mr)) == 60
+
+
 def test_old_results_outlast_a_second_interruption_under_keep_done(mr, runs):
     job = mr.folder / "job.py"
     stop = "    while not os.path.exists('go'):\n        time.sleep(0.01)\n    time.sleep(0.02)"
