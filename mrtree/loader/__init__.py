@@ -39,11 +39,6 @@ def path_and_name(target: str) -> tuple[str, str]:
     return (path, name) if path and name.isidentifier() and not os.path.isfile(target) else (target, "job")
 
 
-def chosen_job(kind: str, target: str) -> str:
-    """Return which of a file's jobs, or which built-in job, a spec names."""
-    return path_and_name(target)[1] if kind == "file" else target if kind == "builtin" else ""
-
-
 def job_name(spec: JobSpec) -> str:
     if spec.kind in ("file", "pipeline"):
         path, name = path_and_name(spec.target)
@@ -124,7 +119,7 @@ def _described(plan: Plan, spec: JobSpec, sources: ModuleSources) -> Plan:
         *([Value("the table options", list(layout.items()))] if layout else ()),
     ]
     # With --name, several jobs of one file may take turns in one store.
-    if spec.kind == "file" and (name := chosen_job(spec.kind, spec.target)) != "job":
+    if spec.kind == "file" and (name := path_and_name(spec.target)[1]) != "job":
         dependencies.append(Value(CHOSEN_JOB, name))
     return replace(
         plan,

@@ -13,7 +13,6 @@ from mrtree.deps.format_1 import Format1Keys
 from mrtree.deps.keys import CodeVersion
 from mrtree.deps.modules import Import
 from mrtree.errors import MrtreeError
-from mrtree.loader import chosen_job
 from mrtree.runs import summary
 from mrtree.runs.prepare import Prepared
 from mrtree.store import addresses
@@ -70,8 +69,11 @@ class RunVersions:
         """Find out which results of format 1 still hold."""
         loaded, stages = self._job.loaded, self._job.loaded.plan.stages
         if before.format == 1:
-            # Its keys do not say which job made a result.
-            if chosen_job(before.kind, before.target) != chosen_job(loaded.spec.kind, loaded.spec.target):
+            if before.uses_model:
+                api_base = (before.options.get("api_base") or "").encode()
+                self._database.put(addresses.entry(self.generation, FORMAT_1_API_BASE), api_base)
+            # Its keys do not say which built-in job, or which job of a file, made a result.
+            if os.path.basename(before.target) != os.path.basename(loaded.spec.target):
                 return
             self._comparable = format_1.code_versions(
                 loaded,
@@ -86,9 +88,6 @@ class RunVersions:
                 format_1.keys_for(loaded, stage, [old], ran)
                 for stage, old in zip(stages, self._comparable, strict=True)
             ]
-            if before.uses_model:
-                api_base = (before.options.get("api_base") or "").encode()
-                self._database.put(addresses.entry(self.generation, FORMAT_1_API_BASE), api_base)
             return
         for index, (stage, now) in enumerate(zip(before.stages, self.stages, strict=False)):
             if stage.format_1 and _from_hex(stage.versions)[0].map == now[0].map:
