@@ -22,7 +22,7 @@ from benchmarks.measure import ANSWER, HERE, MRTREE, Bench, Command, Invalid, Tr
 from benchmarks.peers import walk
 from benchmarks.results import MB, Entry, Figure, Result
 
-FIRST_JOB = 15  # times `python -c pass`: half of what version 0.1 took
+FIRST_JOB = 14  # times `python -c pass`: half of what version 0.1 took
 
 
 class Skipped(Exception):
