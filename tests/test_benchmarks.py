@@ -17,6 +17,7 @@ def benchmarks(scratch, *arguments):
     return subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_race_and_a_limit_are_measured_saved_and_drawn(tmp_path):
     saved, picture = tmp_path / "results.json", tmp_path / "races.svg"
     done = benchmarks(tmp_path, "wordcount", "one-call", "--scale=0.0005", "--save", saved)

@@ -201,7 +201,7 @@ EDITS = sorted(name for name in vars(World) if name.startswith("edit_"))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", ["file", "line", "shell"])
+@pytest.mark.parametrize("kind", [pytest.param("file", marks=pytest.mark.slow), "line", "shell"])
 def test_a_rerun_gives_the_same_bytes_as_fresh(mr, kind, seed):
     chance = random.Random(f"{kind} {seed}")
     world, history = World(mr, kind, chance), []

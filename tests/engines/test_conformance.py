@@ -122,6 +122,7 @@ def test_a_model_job_calls_the_server_that_the_coordinator_names(mr, engine):
     assert marks(report) == set(range(6)) and len(server.paid) == 7
 
 
+@pytest.mark.slow
 def test_prints_are_kept_and_no_worker_outlives_a_killed_coordinator(mr, engine):
     mr.write(
         "job.py",

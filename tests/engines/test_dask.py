@@ -89,6 +89,7 @@ def test_an_unfit_worker_is_named_before_any_work(mr, own):
         assert f"{address} has mrtree 0.0.1" in said and not (mr.folder / "calls").exists()
 
 
+@pytest.mark.slow
 def test_an_address_that_does_not_answer(mr):
     mr.write("a")
     with socket.create_server(("127.0.0.1", 0)) as silent:

@@ -189,6 +189,7 @@ def test_a_tolerated_chunk_says_how_much_was_left_out(mr, report):
     assert lost in mr("status", "job").stdout and lost in section(report(), "Outcome")
 
 
+@pytest.mark.slow
 def test_results_have_a_true_heading_and_the_terminals_columns(mr, report):
     run(mr, "names", *range(30))
     assert rows(report(), "First results")[1] == ["0", "name 0"]
@@ -199,6 +200,7 @@ def test_results_have_a_true_heading_and_the_terminals_columns(mr, report):
     assert rows(report(), "Results")[:2] == [["id", "tags"], ["0", '["a","b"]']]
 
 
+@pytest.mark.slow
 def test_a_report_of_a_rerun_and_of_a_shell_job(mr, report):
     mr.write("a", "x y y\n")
     for _ in range(2):

@@ -9,6 +9,7 @@ from mrtree.llm import extras
 pytestmark = pytest.mark.skipif(not extras.has("litellm"), reason="needs the litellm extra")
 
 
+@pytest.mark.slow
 def test_a_provider_needs_its_key_and_its_errors_are_understood(model, monkeypatch):
     done = run(documents(100), reduce(model="deepseek/deepseek-chat"), default_lm_api_base=model.url)
     assert done.code == 1 and "DEEPSEEK_API_KEY" in done.err and not model.calls

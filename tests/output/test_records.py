@@ -113,6 +113,7 @@ job = Job(many, each="line", emits="records")
 """
 
 
+@pytest.mark.slow
 def test_every_engine_writes_the_same_files(mr):
     def files(name):
         return [path.read_bytes() for path in sorted(mr.folder.glob(f"{name}/*"))]

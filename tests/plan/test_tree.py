@@ -25,6 +25,7 @@ def test_an_insertion_disturbs_few_shards():
     assert median(len(shards([*names[:at], "new", *names[at:]]) - before) for at in places) <= 4
 
 
+@pytest.mark.slow
 def test_forty_thousand_inputs_at_forty_a_leaf(mr):
     job = """
         from mrtree import Job, reducers

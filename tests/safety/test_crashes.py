@@ -87,6 +87,7 @@ def test_a_kill_at_any_commit_changes_no_byte(mr):
         check_store(store)
 
 
+@pytest.mark.slow
 def test_kills_at_random_times_under_changing_workers_change_no_byte(mr):
     calm, chance, command = prepare(mr, 400), random.Random(1), RUN
     for _ in range(5):

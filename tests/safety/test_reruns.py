@@ -169,6 +169,7 @@ job = counts.then(Job(lambda word, n: note_call(word) or [("sum", n)], reducers.
     assert total(mr) == 60_002 and len(take_calls(mr)) < 20_000
 
 
+@pytest.mark.slow
 def test_a_store_stays_small_over_a_hundred_reruns(mr, monkeypatch):
     monkeypatch.chdir(mr.folder)
     chance = random.Random(0)

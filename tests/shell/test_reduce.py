@@ -103,6 +103,7 @@ def test_an_mrjob_script_gives_what_its_own_runner_gives(mr):
     assert mr.status("job")["counters"] == {"seen.lines": lines}
 
 
+@pytest.mark.slow
 def test_ten_thousand_sorted_files_merge_with_few_descriptors(mr):
     chance, lines = random.Random(0), []
     for number in range(10_000):

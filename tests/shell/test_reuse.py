@@ -61,6 +61,7 @@ def test_a_member_is_a_local_copy_that_is_removed_after_the_call(mr):
     assert mr("run", "--merge", "sort -m {in}", "a.zip", "--members").stdout == "1\n2\n"
 
 
+@pytest.mark.slow
 def test_objects_are_copied_or_piped_and_are_polled_by_watch(mr):
     pytest.importorskip("s3fs"), pytest.importorskip("moto")
     server = Server()

@@ -83,6 +83,7 @@ def test_the_manuals_recipe_and_its_rerun(bucket, s3, mr):
     assert s3.env["AWS_SECRET_ACCESS_KEY"].encode() not in stored
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_and_writes_nothing_until_it_is_complete(bucket, s3, mr):
     mr.write("job.py", WORDS)
     for name, text in {"a": "one", "b": "two", "c": "wait"}.items():
@@ -156,6 +157,7 @@ def test_each_member_has_its_own_reuse_and_blame(mr, kind):
     assert not list(mr.state.rglob("c.txt"))
 
 
+@pytest.mark.slow
 def test_dask_hosts_read_objects_and_members_without_the_jobs_folder(bucket, s3, mr, tmp_path_factory):
     pytest.importorskip("distributed")
     numbers = "".join(f"{number}\n" for number in range(30_000))
