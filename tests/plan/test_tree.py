@@ -1,6 +1,7 @@
 import random
 from statistics import median
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.trees import build_tree
